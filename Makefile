@@ -8,7 +8,7 @@ WORKERS ?= 2
 PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-gpu test-lowest test-install tools lint format schemas interface bench
+.PHONY: demo test test-gpu test-lowest test-install tools lint format schemas bench
 
 demo: $(INSTALLED)
 	rm -rf runs/demo
@@ -55,9 +55,6 @@ format: $(READY)
 
 schemas: $(READY)
 	$(BIN)/python -m tools.export_schemas
-
-interface: $(READY)
-	$(BIN)/python -m tools.interface
 
 # For some of them: make bench ARGS="loading wire"
 bench: $(READY) .peers
