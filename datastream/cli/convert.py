@@ -11,7 +11,7 @@ from datastream.cli.template_options import ChatTemplate, Date, Variables, pairs
 from datastream.cli.terminal import print_json, print_problem, printable, progress_bar
 
 if TYPE_CHECKING:
-    from datastream.convert import Report
+    from datastream.convert import ConversionReport
 
 _MOST_FIELDS = 10
 
@@ -92,7 +92,7 @@ def convert(
     with progress_bar(counted=False) as progress:
         task = progress.add_task("starting", total=None)
 
-        def show_progress(report: "Report", share: float | None) -> None:
+        def show_progress(report: "ConversionReport", share: float | None) -> None:
             progress.update(task, description=f"{report.read:,} records", completed=share, total=share and 1)
 
         report = convert_dataset(
@@ -131,7 +131,7 @@ def convert(
             print_problem("warning", f"{note}: {count:,}.")
 
 
-def _summary(report: "Report", out: str, preference: str) -> str:
+def _summary(report: "ConversionReport", out: str, preference: str) -> str:
     from datastream.convert.read.inputs import without_credentials
 
     lines = [
@@ -151,7 +151,7 @@ def _summary(report: "Report", out: str, preference: str) -> str:
     return "\n".join(lines + [note for note, applies in notes.items() if applies])
 
 
-def _warnings(report: "Report", preference: str, bad_records: Path | None) -> dict[str, int]:
+def _warnings(report: "ConversionReport", preference: str, bad_records: Path | None) -> dict[str, int]:
     unused = sorted(report.unused_fields.items(), key=lambda item: -item[1])
     left_out = report.rejected_answers if preference == "chosen" else 0
     return {

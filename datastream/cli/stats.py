@@ -7,7 +7,7 @@ from typer import Argument, Option
 from datastream.cli.terminal import print_json, print_problem, printable
 
 if TYPE_CHECKING:
-    from datastream.convert.inspect.stats import Bin
+    from datastream.convert.inspect.stats import HistogramBin
 
 
 def stats(
@@ -27,17 +27,21 @@ def stats(
     if as_json:
         print_json(found)
         return
-    images = (
-        f"{found.images:,} images ({found.distinct_images:,} distinct) in {found.samples_with_images:,} samples, "
-        f"which take {found.image_tokens:,} of the tokens"
-    )
     lines = [
         f"{found.samples:,} samples, in {found.rollouts:,} rollouts and {found.groups:,} groups",
         f"{found.tokens:,} tokens, of which {found.targets:,} are trained ({found.trained_share:.1%})",
-        *[images] * bool(found.images),
+    ]
+    if found.images:
+        lines.append(
+            f"{found.images:,} images ({found.distinct_images:,} distinct) in {found.samples_with_images:,} samples, "
+            f"which take {found.image_tokens:,} of the tokens"
+        )
+    sharing = f"Sharing prefixes computes {found.sharing['rollouts']:.2f} times fewer tokens in a step of 8 rollouts"
+    if found.groups < found.rollouts:
+        sharing += f", and {found.sharing['groups']:.2f} times fewer in one of 8 groups"
+    lines += [
         f"Channels: {', '.join(found.channels) or 'none'}",
-        f"Sharing prefixes computes {found.sharing['rollouts']:.2f} times fewer tokens in a step of 8 rollouts"
-        + f", and {found.sharing['groups']:.2f} times fewer in one of 8 groups" * (found.groups < found.rollouts),
+        sharing,
         f"\nSamples by length ({', '.join(f'{name} {value:,}' for name, value in found.length.items())})",
         *_bars(found.length_histogram),
         "\nTrained tokens by weight",
@@ -48,7 +52,7 @@ def stats(
         print_problem("warning", f"{problem.count:,} {problem.message}. See sample {str(problem.examples)[1:-1]}.")
 
 
-def _bars(bins: "list[Bin]") -> list[str]:
+def _bars(bins: "list[HistogramBin]") -> list[str]:
     most = max((one.count for one in bins), default=0)
     labels = [f"{one.low:,g}" if one.low == one.high else f"{one.low:,g} to {one.high:,g}" for one in bins]
     width, digits = max(map(len, labels), default=0), len(f"{most:,}")

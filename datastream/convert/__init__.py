@@ -6,13 +6,13 @@ from datastream.convert.inspect.showing import show_html, show_text
 from datastream.convert.inspect.stats import dataset_stats
 from datastream.convert.inspect.template_check import check_template
 from datastream.convert.job.conversion import convert_dataset
-from datastream.convert.options import Options
-from datastream.convert.report import Report
+from datastream.convert.options import ConversionOptions
+from datastream.convert.report import ConversionReport
 
 __all__ = [
+    "ConversionOptions",
+    "ConversionReport",
     "Converter",
-    "Options",
-    "Report",
     "check_template",
     "convert_dataset",
     "dataset_stats",

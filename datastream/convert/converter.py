@@ -14,27 +14,26 @@ from datastream.convert.chat.escaping import Escaper
 from datastream.convert.chat.layout import ChatFormat
 from datastream.convert.chat.template import NO_TEMPLATE, Template, reads_variable
 from datastream.convert.chat.tokenizer import ESCAPE, Tokenizer, TrainedRange, load_tokenizer, vocabulary_sha256
-from datastream.convert.images import ModelImages, RecordImages, checked_spans
-from datastream.convert.options import Options
+from datastream.convert.chat.vision import ModelImages, RecordImages, checked_spans
+from datastream.convert.options import ConversionOptions
 from datastream.convert.read.fields import normalised, take_weight
 from datastream.convert.read.images import ImageFiles, Stamps
-from datastream.convert.read.memory import as_written
 from datastream.convert.read.messages import Message, joined
 from datastream.convert.read.records import Provenance, Record
 from datastream.convert.read.rows import RowImporter, is_sample, take_provenance, take_sample, take_tokenized, truncated
-from datastream.convert.read.shapes import Chat, left_over, lookup, renamed, take_content
-from datastream.convert.read.shapes.answers import Skip, only_last_turn
-from datastream.convert.read.shared import as_reward, take_shared
-from datastream.convert.report import Report
+from datastream.convert.read.shapes import Chat, as_reward, left_over, lookup, renamed, take_content, take_shared
+from datastream.convert.read.shapes.answers import SkippedRecord, only_last_turn
+from datastream.convert.read.tables import as_written
+from datastream.convert.report import ConversionReport
 from datastream.errors import ConfigError, ConvertError, SampleError
 from datastream.sample.channel import TOKENS, Channel
 from datastream.sample.chunk import Chunk
 from datastream.sample.images.settings import ImageSettings
 from datastream.sample.lazy import cached_property
+from datastream.sample.origin import Origin
 from datastream.sample.sample import Sample, unchecked_sample
 from datastream.sample.samples import Samples
 from datastream.sample.schema import image_processor_of
-from datastream.store.manifest import Origin
 
 _MAX_FORMATS = 64
 
@@ -54,7 +53,7 @@ def origin_of(tokenizer: Any, template: str | None) -> Origin:
 class Converted(NamedTuple):
     samples: list[Sample]
     channels: list[Channel]
-    report: Report
+    report: ConversionReport
     provenance: Provenance | None = None
 
 
@@ -63,11 +62,11 @@ class Converter:
 
     Args:
         tokenizer: A transformers tokenizer or processor, or its folder or name. Records that hold tokens need none.
-        options: The fields of `Options`.
+        options: The fields of `ConversionOptions`.
     """
 
     def __init__(self, tokenizer: Any = None, **options: Any) -> None:
-        self.options = Options(**options)
+        self.options = ConversionOptions(**options)
         self.origin: Origin | None = None
         self.template = NO_TEMPLATE if self.options.chat_template == "none" else self.options.chat_template
         self._tokenizer: Tokenizer | None = None
@@ -85,7 +84,8 @@ class Converter:
                 self.template = default_template(tokenizer)
                 if isinstance(tokenizer.chat_template, dict):
                     self._tool_template = tokenizer.chat_template.get("tool_use")
-                if (vision := self._images.vision) and vision.template and not (is_tokenizer and self.template):
+                vision = self._images.vision
+                if vision and vision.template and not (is_tokenizer and self.template):
                     if "tools" in (self.template or "") and "tools" not in vision.template:
                         self._tool_template = self._tool_template or self.template
                     self.template = vision.template
@@ -98,15 +98,13 @@ class Converter:
 
     def fingerprint(self) -> bytes:
         """Return a hash of everything but the record that decides what the record becomes."""
-        origin = self.origin and Origin(*msgspec.structs.astuple(self.origin)[:4])  # as earlier journals have it
-        options = {name: value for name, value in vars(self.options).items() if value or "image" not in name}
-        described: list[Any] = [options, origin, self._tool_template, self._tokenizer and self._tokenizer.sha256]
-        described += [self.image_processor] if self.image_processor else []
+        tokenizer = self._tokenizer and self._tokenizer.sha256
+        described = [vars(self.options), self.origin, self._tool_template, tokenizer, self.image_processor]
         return hashlib.sha256(msgspec.json.encode(described, enc_hook=repr)).digest()
 
-    def unused_options(self, report: Report) -> list[str]:
+    def unused_options(self, report: ConversionReport) -> list[str]:
         """Return the options that were given, and had nothing to act on in the conversion that is reported."""
-        options, defaults = self.options, Options()
+        options, defaults = self.options, ConversionOptions()
         idle = [] if report.conversations else ["chat_template", "turns", "preference", "on_dropped"]
         idle += [] if report.images else ["image_folder", "allow_outside_images"]
         idle += [] if options.max_length else ["overlong"]
@@ -143,7 +141,7 @@ class Converter:
         self, record: dict[str, Any], number: int, where: str, importer: RowImporter, images: RecordImages
     ) -> Iterator[Converted | None]:
         """Yield None after each stage of the work, and last the result. The records of a block share `importer`."""
-        report, unused = Report(read=1, written=1), set[str]()
+        report, unused = ConversionReport(read=1, written=1), set[str]()
         fields = renamed(record, self.options.columns, unused)
         channels: list[Channel] = []
         provenance = None
@@ -151,7 +149,8 @@ class Converter:
             if "input_ids" in fields:
                 provenance = take_provenance(fields, where)
                 row, listed = take_tokenized(fields), images.take_listed(fields)
-                metadata = (shared := take_shared(record, fields, self.options.metadata)).pop("metadata", None)
+                shared = take_shared(record, fields, self.options.metadata)
+                metadata = shared.pop("metadata", None)
                 place = importer.add(row | shared)
                 yield None
                 samples = [self._in_vocabulary(sample) for sample in importer.samples(place)]
@@ -181,8 +180,8 @@ class Converter:
                 yield None
                 samples = [_sample(tokens, weights, own) for (tokens, weights), own in encoded]
             samples = [self._fitted(sample, channels, images.settings, report) for sample in samples]
-        except Skip as skip:
-            skipped = Report(read=1, skipped=1, skipped_for={str(skip): 1})
+        except SkippedRecord as skip:
+            skipped = ConversionReport(read=1, skipped=1, skipped_for={str(skip): 1})
             skipped.rejected_answers = 0 if self.options.preference == "both" else report.rejected_answers
             yield Converted([], [], skipped)
             return
@@ -213,7 +212,8 @@ class Converter:
         key = (tool_template is not None, msgspec.json.encode(variables))
         if key not in self._formats:
             tokenizer, options = self.tokenizer, self.options
-            if (source := tool_template or self.template) is None:
+            source = tool_template or self.template
+            if source is None:
                 raise ConfigError(
                     "the tokenizer has no chat template, which a conversation needs. Use that of a chat model, or pass "
                     "--chat-template FILE, or --chat-template none to join the texts as they are."
@@ -235,14 +235,20 @@ class Converter:
         return Escaper(self.tokenizer, allow_special=self.options.allow_special)
 
     def _chat(
-        self, chat: Chat, shared: dict[str, Any], name: str, images: RecordImages, report: Report, unused: set[str]
+        self,
+        chat: Chat,
+        shared: dict[str, Any],
+        name: str,
+        images: RecordImages,
+        report: ConversionReport,
+        unused: set[str],
     ) -> Iterator[tuple[str, list[TrainedRange], dict[str, Any]]]:
         """Yield each sample's text, the spans of it that are trained, and its other fields."""
         options, chat_format = self.options, self.chat_format(chat.variables, bool(chat.tools))
         report.rejected_answers = sum(answer.is_preferred is False for answer in chat.answers)
         answers = [a for a in chat.answers if a.is_preferred is not False or options.preference == "both"]
         if not answers:
-            raise Skip("a rejected answer")
+            raise SkippedRecord("a rejected answer")
         report.conversations = 1
         unused.update(f"chat_template_kwargs.{key}" for key in chat.variables if not self._reads(key))
         for answer in answers:
@@ -256,7 +262,7 @@ class Converter:
                     "that keeps it, or pass --on-dropped keep or --on-dropped skip."
                 )
             if dropped and options.on_dropped == "skip":
-                raise Skip(f"{dropped[0].what} that the template drops")
+                raise SkippedRecord(f"{dropped[0].what} that the template drops")
             report.dropped_content |= {lost.what: 1 for lost in dropped}
             report.split += len(texts) > 1
             if answer.reward is not None and (answer.is_preferred is None or options.preference == "both"):
@@ -279,15 +285,18 @@ class Converter:
         is_own = self.origin and self.origin.tokenizer and self.options.chat_template is None
         return f" of {self.origin.tokenizer}" if self.origin and is_own else ""
 
-    def _document(self, text: str, weight: float, shared: dict[str, Any], report: Report) -> list[Sample]:
+    def _document(self, text: str, weight: float, shared: dict[str, Any], report: ConversionReport) -> list[Sample]:
         """Return plain text, all of it trained, between the tokenizer's own start and end tokens."""
         if not text.strip():
-            raise Skip("empty text")
+            raise SkippedRecord("empty text")
         text = self._escaper.text(text)
         report.special_text |= ESCAPE in text
         ids = self.tokenizer.encode(text)[0].tolist()
-        start, end = self.tokenizer.document_prefix, [None if _is_unfinished(shared) else self.tokenizer.eos_id]
-        ids = ([] if ids[: len(start)] == start else start) + ids + ([] if end in (ids[-1:], [None]) else end)
+        start, end = self.tokenizer.document_prefix, self.tokenizer.eos_id
+        if ids[: len(start)] != start:
+            ids = start + ids
+        if end is not None and ids[-1:] != [end] and not _is_unfinished(shared):
+            ids.append(end)
         size = self.options.max_length or len(ids)
         pieces = [np.array(ids[first : first + size], np.int32) for first in range(0, len(ids), size)]
         return [_sample(piece, np.full(len(piece), weight), shared) for piece in pieces]
@@ -299,7 +308,9 @@ class Converter:
             )
         return sample
 
-    def _fitted(self, sample: Sample, channels: list[Channel], images: ImageSettings | None, report: Report) -> Sample:
+    def _fitted(
+        self, sample: Sample, channels: list[Channel], images: ImageSettings | None, report: ConversionReport
+    ) -> Sample:
         length, spans = self.options.max_length, checked_spans(sample, images)
         if length is None or len(sample.tokens) <= length:
             return sample
@@ -309,9 +320,10 @@ class Converter:
                 "Raise it, or pass --overlong truncate or --overlong drop."
             )
         if self.options.overlong == "drop":
-            raise Skip("more tokens than --max-length")
-        if not (length := next((start for start, stop in spans if start < length < stop), length)):
-            raise Skip("an image that is longer than --max-length")
+            raise SkippedRecord("more tokens than --max-length")
+        length = next((start for start, stop in spans if start < length < stop), length)
+        if not length:
+            raise SkippedRecord("an image that is longer than --max-length")
         report.truncated += 1
         return truncated(sample, channels, length, sum(stop <= length for _, stop in spans))
 
@@ -320,7 +332,7 @@ def _is_unfinished(shared: dict[str, Any]) -> bool:
     return shared.get("status") == "truncated"
 
 
-def _note_oddities(messages: list[Message], report: Report) -> None:
+def _note_oddities(messages: list[Message], report: ConversionReport) -> None:
     """Count what is converted as it stands, but is seldom meant."""
     for message in messages:
         if message.calls:

@@ -12,7 +12,7 @@ from datastream.errors import ConfigError, check_choice, check_count
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class ConversionOptions:
     """How records become samples. Each option is the flag of `datastream convert` that has its name.
 
     Args:
@@ -47,7 +47,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name in ("overlong", "turns", "preference", "on_dropped"):
-            check_choice(name, getattr(self, name), get_args(get_type_hints(Options)[name]))
+            check_choice(name, getattr(self, name), get_args(get_type_hints(ConversionOptions)[name]))
         if self.max_length is not None:
             check_count("max_length", self.max_length, minimum=2)
         for name in self.columns:

@@ -5,7 +5,7 @@ import msgspec
 _MAX_NAMES = 100
 
 
-class Report(msgspec.Struct):
+class ConversionReport(msgspec.Struct):
     """What a conversion did. It accounts for every record: `read == written + skipped + bad`."""
 
     read: int = 0
@@ -46,7 +46,7 @@ class Report(msgspec.Struct):
     images: int = 0
     """An image counts once for each place that it has in a sample."""
 
-    def add(self, other: "Report") -> None:
+    def add(self, other: "ConversionReport") -> None:
         for name, value in zip(self.__struct_fields__, msgspec.structs.astuple(other), strict=True):
             if not value:
                 continue

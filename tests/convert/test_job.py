@@ -10,8 +10,7 @@ import pytest
 
 from datastream import DatastreamError, open_dataset
 from datastream.convert import convert_dataset
-from datastream.convert.job.blocks import Result
-from datastream.convert.job.journal import Ending, Journal
+from datastream.convert.job.journal import ConversionJournal
 from tests.conftest import ROOT
 from tests.convert.helpers import TEMPLATES, convert, write_lines
 from tests.oracle import target_positions
@@ -157,7 +156,7 @@ def test_a_run_that_is_killed_at_any_step_continues_to_the_same_dataset(job, tmp
 
 def test_a_journal_left_after_the_commit_vouches_for_no_other_data(job, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "__exit__", lambda self, *_: self._file.close())
+        patch.setattr(ConversionJournal, "__exit__", lambda self, *_: self._file.close())
         job()
     write_lines(tmp_path / "chats.jsonl", RECORDS[::-1])
     for _ in range(2):
@@ -166,18 +165,16 @@ def test_a_journal_left_after_the_commit_vouches_for_no_other_data(job, tmp_path
 
 
 def test_a_second_conversion_into_one_folder_is_refused(job, tmp_path):
-    with Journal(tmp_path / "out.converting"), pytest.raises(DatastreamError, match="another process is converting"):
+    with (
+        ConversionJournal(tmp_path / "out.converting"),
+        pytest.raises(DatastreamError, match="another process is converting"),
+    ):
         job()
 
 
-def test_a_journal_of_version_1_is_read_and_a_newer_one_refused(job, tmp_path):
-    shutil.copy(GOLDEN, tmp_path / "old")
-    with Journal(tmp_path / "old") as journal:
-        result = journal.replay(b"key")
-        assert isinstance(result, Result)
-        assert (result.report.read, result.bad[0].where, journal.ending()) == (2, "a.jsonl:2", Ending(1, 3))
-    (tmp_path / "out.converting").write_bytes(GOLDEN.read_bytes().replace(b"journal 1", b"journal 2"))
-    with pytest.raises(DatastreamError, match="has format version 2"):
+def test_the_journal_of_another_release_is_refused(job, tmp_path):
+    shutil.copy(GOLDEN, tmp_path / "out.converting")
+    with pytest.raises(DatastreamError, match=r"another release.*Delete it to start over"):
         job()
 
 

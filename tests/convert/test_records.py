@@ -4,7 +4,7 @@ import re
 import pytest
 
 from datastream import DatastreamError
-from datastream.convert.read.sources import Files
+from datastream.convert.read.sources import InputFiles
 from datastream.errors import ConvertError
 
 RECORDS = [{"text": "42"}, {"text": "2024-01-01 é\u2028"}, {"text": "42"}]
@@ -15,7 +15,7 @@ def read(tmp_path, content):
     path = tmp_path / "chats.json"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     records = []
-    for record in Files([str(path)]):
+    for record in InputFiles([str(path)]):
         try:
             records.append((record.where, record.fields()))
         except ConvertError as error:

@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 from datastream import DatastreamError, DatastreamWarning, open_dataset
 from datastream.convert import convert_dataset
 from datastream.convert.read.inputs import find_files
-from datastream.convert.read.sources import Files
+from datastream.convert.read.sources import InputFiles
 from datastream.errors import ConvertError
 from tests.convert.helpers import convert, write_lines
 
@@ -45,7 +45,7 @@ REPOSITORY = {"README.md": CARD.encode(), "other.jsonl": b'{"prompt": "Q", "comp
 
 
 def read(*inputs, config=None, split=None):
-    return [record.fields() for record in Files(find_files(map(str, inputs), config, split).files)]
+    return [record.fields() for record in InputFiles(find_files(map(str, inputs), config, split).files)]
 
 
 def table(**dialect):

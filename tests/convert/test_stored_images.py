@@ -13,7 +13,7 @@ from PIL import Image
 
 from datastream import Samples, open_dataset, write_dataset
 from datastream.convert import Converter, convert_dataset, dataset_stats, export_dataset, show_html, show_text
-from datastream.convert.read import plain_images
+from datastream.convert.read import copies
 from datastream.errors import ConvertError
 from datastream.select import select_dataset, split_dataset
 from tests.convert.helpers import byte_tokenizer, write_lines
@@ -80,7 +80,7 @@ def test_the_words_between_an_images_tiles_are_no_overlap(tmp_path):
 @pytest.mark.parametrize("labels", [False, True])
 @pytest.mark.parametrize("name", ["out.jsonl", "out.parquet", "out"])
 def test_an_export_reads_back(dataset, tmp_path, monkeypatch, name, labels):
-    monkeypatch.setattr(plain_images, "_BYTES_AT_ONCE", 1000)
+    monkeypatch.setattr(copies, "_BYTES_AT_ONCE", 1000)
     export_dataset(dataset, tmp_path / name, labels=labels)
     report = convert_dataset(tmp_path / name, tmp_path / "back", workers=1)
     back = open_dataset(tmp_path / "back")

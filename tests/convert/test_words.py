@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from datastream import DatastreamError, open_dataset
 from datastream.convert import convert_dataset
-from datastream.convert.chat.words import Words, tokenizes_by_word
+from datastream.convert.chat.words import WordCache, tokenizes_by_word
 
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 OTHERS = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -50,7 +50,7 @@ def backends(smollm):
     backends = [variant(smollm), variant(smollm, added, pre_tokenizer=by_regex, normalizer=normalizers.NFC())]
     backends += [variant(smollm, added[:2], pre_tokenizer=by_regex), variant(smollm, added[:2])]
     assert all(map(tokenizes_by_word, backends))
-    return [(b, Words(b)) for b in backends]
+    return [(b, WordCache(b)) for b in backends]
 
 
 def assert_as_the_tokenizer(backends, text):

@@ -59,11 +59,14 @@ class DropFinder:
 
     def _end_of(self, content: str, text: str, place: int) -> int | None:
         """Find content from `place` on. A template may trim it, quote it as JSON, or lay out the tags in it anew."""
-        if (found := text.find(whole := content.strip(), place)) >= 0:
+        whole = content.strip()
+        found = text.find(whole, place)
+        if found >= 0:
             return found + len(whole)
         for piece in map(str.strip, self._tags.split(content)):
             for form in (piece, json.dumps(piece, ensure_ascii=False)[1:-1], json.dumps(piece)[1:-1]):
-                if (found := text.find(form, place)) >= 0:
+                found = text.find(form, place)
+                if found >= 0:
                     place = found + len(form)
                     break
             else:

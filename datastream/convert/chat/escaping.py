@@ -48,7 +48,8 @@ class Escaper:
         if isinstance(escaped, str) and "\\" in escaped:
             with suppress(ConvertError):
                 parsed = as_object(arguments, "arguments")
-                if (safe := self.value(parsed)) != parsed:
+                safe = self.value(parsed)
+                if safe != parsed:
                     return safe
         return escaped
 

@@ -115,7 +115,8 @@ class ChatFormat:
             bounds = [marks.get((number, place), -1) for place in range(len(parts) + 1 if parts else 0)]
             for place, part in enumerate(parts[1:], 1):  # a part's leading white space is its own
                 blank = part.text[: -len(part.text.lstrip())]
-                bounds[place] -= len(blank) * text.endswith(blank, 0, bounds[place])
+                if text.endswith(blank, 0, bounds[place]):
+                    bounds[place] -= len(blank)
             if turn:
                 bounds, weights = [turn[0], *bounds[1:], turn[1]], [*weights, message.weight]
             if (

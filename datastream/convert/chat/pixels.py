@@ -44,7 +44,8 @@ class Pixels:
         """Return what the processor makes of one image, which has this many placeholders among its sample's tokens."""
         image = decode_image(name, data)
         with _processing(name):
-            count = self._placeholders(arrays := self._run(image))
+            arrays = self._run(image)
+            count = self._placeholders(arrays)
         if count != placeholders:
             raise SampleError(
                 f"{name} has {placeholders} placeholders, but the image processor needs {count} for it. Make the "
@@ -65,7 +66,8 @@ class Pixels:
         return dict(self._processor([image], return_tensors="np", **options.get(self.settings.family, {})))
 
     def _placeholders(self, arrays: dict[str, NDArray[Any]]) -> int:
-        if (block := self.settings.block) is None:
+        block = self.settings.block
+        if block is None:
             return int(arrays["image_grid_thw"].prod() // self._processor.merge_size**2)
         return block * (arrays["pixel_values"].shape[1] if self.settings.before_last_block else 1)
 

@@ -55,7 +55,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return {}
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        if (verdict := self._verdicts.get(key := (type(obj), attr))) is None:
+        verdict = self._verdicts.get(key := (type(obj), attr))
+        if verdict is None:
             verdict = self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
         return verdict
 

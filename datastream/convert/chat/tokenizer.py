@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from datastream.convert.chat.words import SWITCH, Characters, Words, any_of, tokenizes_by_word
+from datastream.convert.chat.words import SWITCH, Characters, WordCache, any_of, tokenizes_by_word
 from datastream.errors import ConfigError, ConvertError, NotFoundError
 from datastream.sample.lazy import cached_property
 
@@ -90,7 +90,7 @@ class Tokenizer:
         self._special_ids = {number for number, token in added.items() if token.special}
         self._added = any_of([token.content for token in added.values() if token.content.strip()])
         self.special_tokens = {added[number].content for number in self._special_ids}
-        self._words = Words(self._backend) if may_cache and tokenizes_by_word(self._backend) else None
+        self._words = WordCache(self._backend) if may_cache and tokenizes_by_word(self._backend) else None
 
     @cached_property
     def _escaping_backend(self) -> tokenizers.Tokenizer:

@@ -91,7 +91,8 @@ class TurnFinder:
             body = body.removesuffix(self._tokenizer.added_token_ending(body))
         written = "" if message.calls else joined(message.parts) or joined(message.reasoning)
         for text in filter(None, (written, written.strip())):
-            if (found := body.rfind(text)) >= 0:
+            found = body.rfind(text)
+            if found >= 0:
                 return turn.start + found + len(text)
         return turn.start + (len(body) if written or message.calls else 0)
 

@@ -81,7 +81,9 @@ def _word_pattern(backend: Any) -> re.Pattern[str]:
     shortcuts = []  # for most words
     if not any(token.startswith(" ") for token in added):
         uncut.insert(1, " +(?= )")
-        shortcuts = [f" ?+[A-Za-z]++(?={_AFTER_WORD})", *[f" ?+[{signs}]++(?:{cuts.pattern})"] * bool(signs)]
+        shortcuts = [f" ?+[A-Za-z]++(?={_AFTER_WORD})"]
+        if signs:
+            shortcuts.append(f" ?+[{signs}]++(?:{cuts.pattern})")
     return re.compile("|".join([*shortcuts, rf"(?>{'|'.join(uncut)})+?(?:{cuts.pattern}|\Z)"]))
 
 
@@ -107,7 +109,7 @@ class _Memo(dict[str, bytes]):
         return rows
 
 
-class Words:
+class WordCache:
     """Wraps a tokenizer that `tokenizes_by_word`. No cut is made inside one of its added tokens."""
 
     def __init__(self, backend: Any) -> None:

@@ -20,7 +20,7 @@ ATTRIBUTION = "attribution"
 _ALIASES = {"mask": LOSS_MASK.name, "weight": LOSS_WEIGHTS.name, "advantage": ADVANTAGES.name}
 
 
-class Piece(NamedTuple):
+class PaintedText(NamedTuple):
     """One token, or those that make up one character or one image. `value` is None where the channel says nothing."""
 
     position: int
@@ -65,20 +65,21 @@ class Painter:
         stored = dataset.manifest.stored_channels
         defaults = (*defaults, ADVANTAGES.name, LOSS_WEIGHTS.name)
         by = by or next((name for name in defaults if name in stored and name in scalar), LOSS_MASK.name)
-        if (channel := scalar.get(by) or scalar.get(_ALIASES.get(by, ""))) is None:
+        channel = scalar.get(by) or scalar.get(_ALIASES.get(by, ""))
+        if channel is None:
             raise ConfigError(
                 f"the dataset has no channel {by!r} with one number for each token. It has {', '.join(scalar)}."
             )
         self.channel = channel
 
-    def pieces(self, sample: Sample, *, join_images: bool = True) -> list[Piece]:
+    def pieces(self, sample: Sample, *, join_images: bool = True) -> list[PaintedText]:
         targets, values = target_mask(sample), self._values(sample)
         if self.channel.span == "response":
             values[~targets] = np.nan
         pieces, ids = [], sample.tokens.tolist()
         for start, stop, text, image in self._with_images(sample, ids, join_images):
             value = max((value for value in values[start:stop].tolist() if value == value), key=abs, default=None)
-            pieces.append(Piece(start, ids[start:stop], text, any(targets[start:stop]), value, image))
+            pieces.append(PaintedText(start, ids[start:stop], text, any(targets[start:stop]), value, image))
         return pieces
 
     def _with_images(self, sample: Sample, ids: list[int], join: bool) -> Iterator[tuple[int, int, str, bytes | None]]:
@@ -121,7 +122,8 @@ def describe(sample: Sample) -> str:
     facts = [f"{len(sample.tokens):,} tokens", f"{target_mask(sample).sum():,} trained"]
     facts += [sample.status] if sample.status != "completed" else []
     for name in ("reward", "group_id", "rollout_id", "weight_versions", "adapter", "metadata"):
-        if (value := getattr(sample, name)) not in (None, []):
+        value = getattr(sample, name)
+        if value not in (None, []):
             facts.append(f"{name} {value!s:.200}")
     return ", ".join(facts)
 

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from datastream.convert.inspect.sharing import sharing_gain
 from datastream.sample.channel import LOSS_WEIGHTS, TOKENS
 from datastream.sample.chunk import Chunk
+from datastream.sample.prefixes import common_prefixes
 from datastream.sample.targets import chunk_targets
 from datastream.store.dataset import Dataset
 
@@ -26,9 +26,11 @@ _PROBLEMS = {
     "duplicates": "samples repeat the tokens and the mask of an earlier one",
     "constant_reward": "groups have the same reward for every answer, so their advantages are zero",
 }
+UNITS_IN_A_STEP = 8
+_STEPS = 32
 
 
-class Bin(msgspec.Struct):
+class HistogramBin(msgspec.Struct):
     """The count of values from `low` to `high`."""
 
     low: float
@@ -36,14 +38,14 @@ class Bin(msgspec.Struct):
     count: int
 
 
-class Problem(msgspec.Struct):
+class DatasetProblem(msgspec.Struct):
     kind: str
     count: int
     message: str
     examples: list[int]
 
 
-class Stats(msgspec.Struct):
+class DatasetStats(msgspec.Struct):
     samples: int
     rollouts: int
     groups: int
@@ -52,20 +54,20 @@ class Stats(msgspec.Struct):
     trained_share: float
     channels: list[str]
     length: dict[str, int]
-    length_histogram: list[Bin]
-    weight_histogram: list[Bin]
+    length_histogram: list[HistogramBin]
+    weight_histogram: list[HistogramBin]
     """Of the targets' loss weights."""
-    warnings: list[Problem]
-    sharing: dict[str, float] = {}
+    warnings: list[DatasetProblem]
+    sharing: dict[str, float]
     """Tokens for each one that a tree computes, in steps of 8 `"rollouts"`, and of 8 whole `"groups"`."""
-    images: int = 0
+    images: int
     """An image counts once for each place that it has in a sample."""
-    distinct_images: int = 0
-    samples_with_images: int = 0
-    image_tokens: int = 0
+    distinct_images: int
+    samples_with_images: int
+    image_tokens: int
 
 
-def dataset_stats(dataset: Dataset, tokenizer: Any = None) -> Stats:
+def dataset_stats(dataset: Dataset, tokenizer: Any = None) -> DatasetStats:
     """Read a dataset once. Without its transformers tokenizer, end-of-turn tokens are not checked."""
     index, manifest = dataset.sample_index, dataset.manifest
     numbers, has_target = np.arange(len(dataset)), index.targets > 0
@@ -86,7 +88,7 @@ def dataset_stats(dataset: Dataset, tokenizer: Any = None) -> Stats:
     names = ("min", "median", "p90", "p99", "max")
     lengths = np.percentile(index.length, [0, 50, 90, 99, 100], method="inverted_cdf") if facts else np.zeros(5)
     powers = np.bincount(np.log2(index.length).astype(int))
-    return Stats(
+    return DatasetStats(
         samples=len(dataset),
         rollouts=int((index.rollout == numbers).sum()),
         groups=int((index.group == numbers).sum()),
@@ -95,10 +97,12 @@ def dataset_stats(dataset: Dataset, tokenizer: Any = None) -> Stats:
         trained_share=manifest.targets / max(manifest.tokens, 1),
         channels=manifest.stored_channels,
         length=dict(zip(names, map(int, lengths), strict=True)),
-        length_histogram=[Bin(2**n, 2 ** (n + 1) - 1, int(c)) for n, c in enumerate(powers) if powers[: n + 1].any()],
+        length_histogram=[
+            HistogramBin(2**n, 2 ** (n + 1) - 1, int(c)) for n, c in enumerate(powers) if powers[: n + 1].any()
+        ],
         weight_histogram=_weight_bins(weights),
         warnings=[
-            Problem(kind, len(rows), message, rows[:_EXAMPLES].tolist())
+            DatasetProblem(kind, len(rows), message, rows[:_EXAMPLES].tolist())
             for kind, message in _PROBLEMS.items()
             if len(rows := np.flatnonzero(found.get(kind, False)))
         ],
@@ -142,18 +146,19 @@ def _read(chunk: Chunk, weights: Counter[float], images: set[bytes]) -> tuple[ND
 def _rewards(chunk: Chunk) -> NDArray[np.float64]:
     """Return NaN for a missing reward. Named parts are mixed into one number, which is equal where they all are."""
     rewards = np.array(chunk.batch["reward"].to_numpy(zero_copy_only=False), np.float64)
-    if (column := chunk.batch["reward_parts"]).null_count < len(chunk):
+    column = chunk.batch["reward_parts"]
+    if column.null_count < len(chunk):
         for row, parts in enumerate(column.to_pylist()):
             if parts:
                 rewards[row] = sum(part["value"] * (1 + zlib.crc32(part["name"].encode()) / 2**32) for part in parts)
     return rewards
 
 
-def _weight_bins(weights: Counter[float]) -> list[Bin]:
+def _weight_bins(weights: Counter[float]) -> list[HistogramBin]:
     if len(weights) <= _BINS:
-        return [Bin(value, value, count) for value, count in sorted(weights.items())]
+        return [HistogramBin(value, value, count) for value, count in sorted(weights.items())]
     counts, edges = np.histogram(list(weights), _BINS, weights=list(weights.values()))
-    return [Bin(float(edges[n]), float(edges[n + 1]), int(count)) for n, count in enumerate(counts)]
+    return [HistogramBin(float(edges[n]), float(edges[n + 1]), int(count)) for n, count in enumerate(counts)]
 
 
 def _ends_turn(tokens: NDArray[np.int32], tokenizer: Any) -> NDArray[np.bool_]:
@@ -168,3 +173,18 @@ def _constant_groups(group: NDArray[np.int64], rollout: NDArray[np.int64], rewar
     np.maximum.at(high, group[rows], rewards[rows])
     rollouts = np.bincount(group[np.unique(rollout[rows])], minlength=len(group))
     return (rollouts > 1) & np.isclose(low, high, rtol=1e-9, atol=1e-12)
+
+
+def sharing_gain(dataset: Dataset, leaders: NDArray[np.int64]) -> float:
+    """Return the tokens over the distinct ones, in random steps. `leaders` names each sample's group or rollout."""
+    units = np.flatnonzero(leaders == np.arange(len(leaders)))
+    drawn = np.random.default_rng(0).choice(units, min(len(units), _STEPS * UNITS_IN_A_STEP), replace=False)
+    members, tokens, shared = np.flatnonzero(np.isin(leaders, drawn)), 0, 0
+    for first in range(0, len(drawn), UNITS_IN_A_STEP):
+        samples = members[np.isin(leaders[members], drawn[first : first + UNITS_IN_A_STEP])]
+        numbers, rows = dataset.locate(samples)
+        lengths = dataset.sample_index.length[samples].tolist()
+        each = zip(map(dataset.chunk, numbers.tolist()), rows.tolist(), strict=True)
+        tokens += sum(lengths)
+        shared += int(common_prefixes(each, lengths, dataset.channels)[1].sum())
+    return tokens / (tokens - shared) if tokens else 1.0

@@ -9,7 +9,7 @@ from datastream.convert.chat.dialect import probe_tools
 from datastream.convert.chat.tokenizer import as_tokenizer
 from datastream.convert.converter import Converter
 from datastream.convert.inspect.painting import target_mask
-from datastream.convert.report import Report
+from datastream.convert.report import ConversionReport
 from datastream.errors import ConvertError
 
 
@@ -48,7 +48,7 @@ _RECORDS: dict[str, dict[str, Any]] = {
 }
 
 
-class Finding(msgspec.Struct):
+class TemplateFinding(msgspec.Struct):
     """What becomes of one kind of conversation. `samples` holds each sample as runs of text, trained or not."""
 
     kind: str
@@ -58,7 +58,7 @@ class Finding(msgspec.Struct):
 
 
 class TemplateReport(msgspec.Struct):
-    findings: list[Finding]
+    findings: list[TemplateFinding]
     notes: list[str]
 
 
@@ -67,7 +67,7 @@ def check_template(tokenizer: Any, **options: Any) -> TemplateReport:
     # From what was given, since a vision model's template may be its processor's.
     converter, tokenizer = Converter(tokenizer, **options | {"on_dropped": "keep"}), as_tokenizer(tokenizer)
     findings = [_try(converter, tokenizer, kind, record) for kind, record in _RECORDS.items()]
-    unused = converter.unused_options(Report(conversations=1))
+    unused = converter.unused_options(ConversionReport(conversations=1))
     notes = [f"The template does not read {name.removeprefix('template_variables.')}." for name in unused]
     if converter.origin and (date := converter.origin.template_date):
         notes.append(f"The template asks for today's date, and is given {date}. Pass --date for another.")
@@ -85,11 +85,11 @@ def check_template(tokenizer: Any, **options: Any) -> TemplateReport:
     return TemplateReport(findings, notes)
 
 
-def _try(converter: Converter, tokenizer: Any, kind: str, record: dict[str, Any]) -> Finding:
+def _try(converter: Converter, tokenizer: Any, kind: str, record: dict[str, Any]) -> TemplateFinding:
     try:
         samples, _, report, _ = converter.convert(record, 0)
     except ConvertError as error:
-        return Finding(kind, "refused", str(error), [])
+        return TemplateFinding(kind, "refused", str(error), [])
     runs = [
         [
             (tokenizer.decode([token for token, _ in run]), is_target)
@@ -98,7 +98,9 @@ def _try(converter: Converter, tokenizer: Any, kind: str, record: dict[str, Any]
         for s in samples
     ]
     if report.dropped_content:
-        return Finding(kind, "drops", ", ".join(report.dropped_content), runs)
+        return TemplateFinding(kind, "drops", ", ".join(report.dropped_content), runs)
     if report.split:
-        return Finding(kind, "split", f"earlier turns are rewritten, so it becomes {len(samples)} samples", runs)
-    return Finding(kind, "exact", None, runs)
+        return TemplateFinding(
+            kind, "split", f"earlier turns are rewritten, so it becomes {len(samples)} samples", runs
+        )
+    return TemplateFinding(kind, "exact", None, runs)

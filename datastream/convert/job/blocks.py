@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import msgspec
 
+from datastream.convert.chat.vision import RecordImages, checked_spans
 from datastream.convert.converter import Converted, Converter
-from datastream.convert.images import RecordImages, checked_spans
 from datastream.convert.read.copies import CopiedSample, as_stream, chunk_of, one_by_one
 from datastream.convert.read.images import Stamps
 from datastream.convert.read.records import Provenance, Record
 from datastream.convert.read.rows import RowImporter
-from datastream.convert.report import Report
+from datastream.convert.report import ConversionReport
 from datastream.errors import ConfigError, ConvertError, SampleError
 from datastream.sample.channel import Channel, merge_channels
 from datastream.sample.chunk import Chunk
@@ -43,7 +43,7 @@ class BadRecord(msgspec.Struct):
     record: str
 
 
-class Run(NamedTuple):
+class SampleSpan(NamedTuple):
     """Consecutive samples with one provenance. `where` is the first one's record."""
 
     where: str
@@ -51,15 +51,15 @@ class Run(NamedTuple):
     length: int
 
 
-class Result(msgspec.Struct, tag=True):
+class BlockResult(msgspec.Struct, tag=True):
     """What a block became. `samples` is an Arrow IPC stream."""
 
     key: bytes
     samples: bytes
-    report: Report
+    report: ConversionReport
     bad: list[BadRecord]
     error: str | None = None
-    runs: list[Run] = []
+    runs: list[SampleSpan] = []
     first_image: str | None = None
     """The first record that has an image."""
     stamps: Stamps = {}
@@ -69,7 +69,7 @@ def cut_blocks(records: Iterable[Record], settings: bytes, reads_images: bool) -
     first, size, held = 0, 0, list[Record]()
 
     def block(error: str | None = None) -> Block:
-        described = [(*r[:-1], ascii(r.folder)) if reads_images else r[:-1] for r in held]
+        described = [record._replace(folder=ascii(record.folder)) for record in held]  # a path may not be UTF-8
         key = hashlib.sha256(msgspec.msgpack.encode((settings, first, described, error))).digest()
         return Block(key, first, held, error)
 
@@ -111,14 +111,15 @@ def _outcomes(
     return list(filter(None, outcomes))
 
 
-def convert_block(converter: Converter, block: Block) -> Result:
-    report, bad, runs = Report(), list[BadRecord](), list[Run]()
+def convert_block(converter: Converter, block: Block) -> BlockResult:
+    report, bad, runs = ConversionReport(), list[BadRecord](), list[SampleSpan]()
     records: Sequence[Record | CopiedSample] = block.records
     if block.records and (columns := block.records[0]).kind == "arrow":
-        if converter.leaves_unchanged(chunk := chunk_of(columns)):
-            report = _counted(Report(read=len(chunk), written=len(chunk)), [chunk])
-            runs = [Run(columns.where, columns.provenance, len(chunk))]
-            return Result(
+        chunk = chunk_of(columns)
+        if converter.leaves_unchanged(chunk):
+            report = _counted(ConversionReport(read=len(chunk), written=len(chunk)), [chunk])
+            runs = [SampleSpan(columns.where, columns.provenance, len(chunk))]
+            return BlockResult(
                 block.key, columns.payload, report, bad, block.error, runs, columns.where if report.images else None
             )
         records = one_by_one(columns)
@@ -141,25 +142,27 @@ def convert_block(converter: Converter, block: Block) -> Result:
                 channels = merge_channels(channels, outcome.channels)
         except (ConfigError, ConvertError, SampleError) as error:
             bad.append(BadRecord(record.where, str(error).encode(errors="backslashreplace").decode(), record.text()))
-            report.add(Report(read=1, bad=1))
+            report.add(ConversionReport(read=1, bad=1))
         else:
             samples += outcome.samples
             report.add(outcome.report)
             provenance = record.provenance or outcome.provenance
             if runs and runs[-1].provenance == provenance:
-                runs[-1] = Run(runs[-1].where, provenance, runs[-1].length + len(outcome.samples))
+                runs[-1] = SampleSpan(runs[-1].where, provenance, runs[-1].length + len(outcome.samples))
             else:
-                runs.append(Run(record.where, provenance, len(outcome.samples)))
+                runs.append(SampleSpan(record.where, provenance, len(outcome.samples)))
     checked = Samples(samples, channels, image_processor=settings)
     stream = as_stream((chunk.batch for chunk in checked.chunks()), checked.schema)
-    return Result(block.key, stream, _counted(report, checked.chunks()), bad, block.error, runs, first_image, stamps)
+    return BlockResult(
+        block.key, stream, _counted(report, checked.chunks()), bad, block.error, runs, first_image, stamps
+    )
 
 
 def _has_images(outcome: Converted | Exception) -> bool:
     return isinstance(outcome, Converted) and any(sample.images for sample in outcome.samples)
 
 
-def _counted(report: Report, chunks: Iterable[Chunk]) -> Report:
+def _counted(report: ConversionReport, chunks: Iterable[Chunk]) -> ConversionReport:
     for chunk in chunks:
         targets, _ = count_targets(chunk)
         report.samples += len(chunk)

@@ -10,26 +10,32 @@ from pathlib import Path
 from typing import Any, BinaryIO, get_args
 
 import msgspec
+import numpy as np
+import pyarrow as pa
 
 from datastream.convert.converter import Converter
-from datastream.convert.job.blocks import Block, Result, cut_blocks
-from datastream.convert.job.cluster import ray_workers
-from datastream.convert.job.joining import Joiner
-from datastream.convert.job.journal import Ending, Journal, journal_path
-from datastream.convert.job.workers import Mapper, available_cores, local_workers
+from datastream.convert.job.blocks import Block, BlockResult, cut_blocks
+from datastream.convert.job.journal import ConversionJournal, PlannedCommit, journal_path
+from datastream.convert.job.workers import Mapper, available_cores, local_workers, ray_workers
 from datastream.convert.read.inputs import find_files, refuse_choice, without_credentials
-from datastream.convert.read.memory import is_table, memory_records
 from datastream.convert.read.records import Record
 from datastream.convert.read.shapes.trees import with_trees_joined
-from datastream.convert.read.sources import Files
-from datastream.convert.report import Report
+from datastream.convert.read.sources import InputFiles
+from datastream.convert.read.tables import is_table, memory_records
+from datastream.convert.report import ConversionReport
 from datastream.errors import ConfigError, ConvertError, FormatError, NotFoundError, check_choice, check_count
+from datastream.sample.ids import ID_COLUMNS, keep_apart
+from datastream.sample.images.settings import ImageSettings, common_settings
+from datastream.sample.origin import Origin, common_origin
 from datastream.sample.samples import SampleBatches
+from datastream.sample.schema import image_processor_of
 from datastream.store.dataset import open_dataset
 from datastream.store.mixture import Mixture
 from datastream.store.writer import Mode, write_dataset
 
 Location = str | os.PathLike[str]
+Scoped = tuple[pa.RecordBatch, str | None]
+"""A batch and the scope of its ids. All raw records share the scope None."""
 
 
 def convert_dataset(
@@ -45,9 +51,9 @@ def convert_dataset(
     ray: str | None = None,
     journal: Location | None = None,
     shard_bytes: int = 64 << 20,
-    on_progress: Callable[[Report, float | None], None] | None = None,
+    on_progress: Callable[[ConversionReport, float | None], None] | None = None,
     **options: Any,
-) -> Report:
+) -> ConversionReport:
     """Convert records into a dataset. If it is interrupted, the same call continues where it stopped.
 
     Args:
@@ -63,7 +69,7 @@ def convert_dataset(
         journal: Where progress is kept until the dataset is whole. By default, beside `out`.
         shard_bytes: The size at which a new shard starts.
         on_progress: Called with the report so far, and the share of the input that is read if that is known.
-        options: The fields of `Options`.
+        options: The fields of `ConversionOptions`.
     """
     check_choice("mode", mode, get_args(Mode))
     idle = ["workers"] if ray and workers is not None else []
@@ -71,18 +77,22 @@ def convert_dataset(
     out = os.fspath(out)
     records, unread = _records(inputs, config, split, out, bad_records)
     converter = Converter(tokenizer, **options)
-    joiner = Joiner([*(records.origins() if isinstance(records, Files) else ()), ("--tokenizer", converter.origin)])
+    joiner = Joiner(
+        [*(records.origins() if isinstance(records, InputFiles) else ()), ("--tokenizer", converter.origin)]
+    )
     settings = converter.fingerprint() + version("datastream-llm").encode()
     blocks = cut_blocks(with_trees_joined(records), settings, converter.image_processor is not None)
     first = list(islice(blocks, workers))
     # The workers start before the journal is locked, and end before it is deleted.
     with ExitStack() as last, ray_workers(converter, ray) if ray else local_workers(converter, len(first)) as mapper:
-        job = _Job(last.enter_context(Journal(Path(journal) if journal else journal_path(out))), out, mode)
+        job = _Conversion(
+            last.enter_context(ConversionJournal(Path(journal) if journal else journal_path(out))), out, mode
+        )
         joiner.images = without_credentials(out), job.image_processor
         job.report.date = converter.origin.template_date if converter.origin else None
         if on_progress:
             job.on_result = lambda: on_progress(
-                job.report, records.share_read() if isinstance(records, Files) else None
+                job.report, records.share_read() if isinstance(records, InputFiles) else None
             )
         results = job.results(chain(first, blocks), mapper, Path(bad_records) if bad_records else None)
         with suppress(_AlreadyCommitted):
@@ -113,7 +123,7 @@ def _records(
         inputs = chain(first, items)
         if first and isinstance(first[0], str | os.PathLike):
             found = find_files(map(str, inputs), config, split, out, Path(bad_records) if bad_records else None)
-            return Files(found.files), list(found.unread)
+            return InputFiles(found.files), list(found.unread)
     refuse_choice("records that are in memory", config, split)
     return memory_records(inputs), []
 
@@ -122,27 +132,28 @@ class _AlreadyCommitted(Exception):  # noqa: N818
     """The interrupted run had written these very samples, and died before it could delete its journal."""
 
 
-class _Job:
-    def __init__(self, journal: Journal, out: str, mode: Mode) -> None:
+class _Conversion:
+    def __init__(self, journal: ConversionJournal, out: str, mode: Mode) -> None:
         self._journal = journal
-        self.report = Report()
+        self.report = ConversionReport()
         self.on_result: Callable[[], None] = lambda: None
-        found, images = Ending(0, 0), None
+        found, images = PlannedCommit(0, 0), None
         with suppress(NotFoundError, FormatError):  # `write_dataset` says what is wrong, if the mode minds
             manifest = open_dataset(out).manifest
-            found, images = Ending(manifest.samples, manifest.tokens), manifest.image_processor or None
+            found, images = PlannedCommit(manifest.samples, manifest.tokens), manifest.image_processor or None
         self.image_processor = images if mode == "append" else None
-        self._base = found if mode == "append" else Ending(0, 0)
+        self._base = found if mode == "append" else PlannedCommit(0, 0)
         self._may_be_committed = mode != "overwrite" and found.samples > 0 and journal.ending() == found
         self.only_compares = self._may_be_committed and mode == "create"
         """The dataset is either the very one that is asked for, or one that `write_dataset` will refuse to replace."""
 
-    def results(self, blocks: Iterator[Block], mapper: Mapper, bad_records: Path | None) -> Iterator[Result]:
+    def results(self, blocks: Iterator[Block], mapper: Mapper, bad_records: Path | None) -> Iterator[BlockResult]:
         report = self.report
         with ExitStack() as stack:
             set_aside = stack.enter_context(bad_records.open("wb")) if bad_records else None
             for block in blocks:
-                if (result := self._journal.replay(block.key)) is None:
+                result = self._journal.replay(block.key)
+                if result is None:
                     if self.only_compares:
                         return
                     blocks = chain([block], blocks)
@@ -164,9 +175,9 @@ class _Job:
             raise ConvertError(
                 f"none of the {report.read:,} records gives a sample: {'; '.join(reasons) or 'no input'}."
             )
-        self._journal.write(Ending(self._base.samples + report.samples, self._base.tokens + report.tokens))
+        self._journal.write(PlannedCommit(self._base.samples + report.samples, self._base.tokens + report.tokens))
 
-    def _accept(self, result: Result, set_aside: BinaryIO | None) -> None:
+    def _accept(self, result: BlockResult, set_aside: BinaryIO | None) -> None:
         for bad in result.bad:
             if set_aside is None:
                 raise ConvertError(f"{bad.where}: {bad.reason} To set bad records aside, pass --bad-records FILE.")
@@ -175,3 +186,42 @@ class _Job:
             raise ConvertError(result.error)
         self.report.add(result.report)
         self.on_result()
+
+
+class Joiner:
+    """`known` has the origins that are known before any record is read, each with the name of its input."""
+
+    def __init__(self, known: Iterable[tuple[str, Origin | None]]) -> None:
+        self._origins = {origin: name for name, origin in known if origin}
+        self.origin = self._common()
+        self.images: tuple[str, ImageSettings | None] = ("", None)
+        """The first place that has images, and their processor."""
+
+    def _common(self) -> Origin | None:
+        return common_origin((name, origin) for origin, name in self._origins.items())
+
+    def batches(self, results: Iterable[BlockResult]) -> Iterator[pa.RecordBatch]:
+        """Yield the samples as one scope. Most conversions have only one, and then no id becomes a Python object."""
+        scoped, earlier = self._scoped(results), list[Scoped]()
+        for batch, scope in scoped:
+            if any(batch[name].null_count < len(batch) for name in ID_COLUMNS):
+                if earlier and scope != earlier[0][1]:
+                    yield from islice(keep_apart(chain(earlier, [(batch, scope)], scoped)), len(earlier), None)
+                    return
+                earlier.append((batch.select(ID_COLUMNS).take(np.arange(len(batch))), scope))  # a copy, not a view
+            yield batch
+
+    def _scoped(self, results: Iterable[BlockResult]) -> Iterator[Scoped]:
+        for result in results:
+            table, start = pa.ipc.open_stream(result.samples).read_all(), 0
+            if result.first_image:
+                own = result.first_image, image_processor_of(table.schema)
+                common_settings([self.images, own])
+                self.images = self.images if self.images[1] else own
+            for where, provenance, count in result.runs:
+                if provenance and provenance.origin and provenance.origin not in self._origins:
+                    self._origins[provenance.origin] = where
+                    self.origin = self._common()
+                for batch in table[start : start + count].to_batches():
+                    yield batch, provenance.scope if provenance else None
+                start += count

@@ -15,19 +15,18 @@ from typing import Self
 
 import msgspec
 
-from datastream.convert.job.blocks import Result
+from datastream.convert.job.blocks import BlockResult
 from datastream.convert.read.images import stamp_of
 from datastream.convert.read.inputs import without_credentials
 from datastream.errors import AlreadyExistsError, FormatError, StorageError
-from datastream.sample.versions import CONVERSION_JOURNAL
 from datastream.store.objects.cache import Cache
 
 _MAGIC = b"datastream conversion journal "
-_HEADER = b"%s%d\n" % (_MAGIC, CONVERSION_JOURNAL.newest)
+_HEADER = _MAGIC + b"2\n"
 _FRAME = struct.Struct("<QI")
 
 
-class Ending(msgspec.Struct, tag=True):
+class PlannedCommit(msgspec.Struct, tag=True):
     """Written just before the dataset is committed: the size that the dataset then has."""
 
     samples: int
@@ -42,7 +41,7 @@ def journal_path(out: str) -> Path:
     return Cache.at(None, None).path / "journals" / f"{name}.converting"
 
 
-class Journal:
+class ConversionJournal:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -68,12 +67,7 @@ class Journal:
             self._file.write(_HEADER[len(header) :])
             self._file.flush()
         elif header.startswith(_MAGIC):
-            # It holds nothing that cannot be made again, so older versions are not read.
-            raise FormatError(
-                f"{self.path} has format version {header[len(_MAGIC) :].decode(errors='replace').strip()}, but this "
-                f"release reads version {CONVERSION_JOURNAL.newest}. "
-                "Upgrade datastream-llm, or delete the file to start over."
-            )
+            raise FormatError(f"another release of datastream left {self.path}. Delete it to start over.")
         else:
             raise AlreadyExistsError(f"{self.path} is not a conversion's journal. Move it, or pass --journal FILE.")
 
@@ -89,26 +83,27 @@ class Journal:
     def _size(self) -> int:
         return os.fstat(self._file.fileno()).st_size
 
-    def _read(self, place: int) -> tuple[Result | Ending | None, int]:
+    def _read(self, place: int) -> tuple[BlockResult | PlannedCommit | None, int]:
         """Return the frame at a place and the place after it, or None for one that is missing, cut or damaged."""
         self._file.seek(place)
-        if len(head := self._file.read(_FRAME.size)) == _FRAME.size:
+        head = self._file.read(_FRAME.size)
+        if len(head) == _FRAME.size:
             length, crc = _FRAME.unpack(head)
             if 0 < length <= self._size() - place and zlib.crc32(content := self._file.read(length)) == crc:
-                return msgspec.msgpack.decode(content, type=Result | Ending), place + _FRAME.size + length
+                return msgspec.msgpack.decode(content, type=BlockResult | PlannedCommit), place + _FRAME.size + length
         return None, place
 
-    def ending(self) -> Ending | None:
+    def ending(self) -> PlannedCommit | None:
         """Return the last frame, if the interrupted run had come as far as its commit."""
         frame, place = self._read(len(_HEADER))
-        while isinstance(frame, Result):
+        while isinstance(frame, BlockResult):
             frame, place = self._read(place)
         return frame
 
-    def replay(self, key: bytes) -> Result | None:
+    def replay(self, key: bytes) -> BlockResult | None:
         """Return the next result, if it is that of the block with this key, and its image files are unchanged."""
         frame, after = self._read(self._place)
-        if not isinstance(frame, Result) or frame.key != key:
+        if not isinstance(frame, BlockResult) or frame.key != key:
             return None
         if any(stamp_of(path) != stamp for path, stamp in frame.stamps.items()):
             return None
@@ -116,16 +111,16 @@ class Journal:
         return frame
 
     def is_at_ending(self) -> bool:
-        return isinstance(self._read(self._place)[0], Ending)
+        return isinstance(self._read(self._place)[0], PlannedCommit)
 
-    def write(self, frame: Result | Ending) -> None:
+    def write(self, frame: BlockResult | PlannedCommit) -> None:
         """Add a frame after the last one that was replayed or written, in place of all that followed."""
         content = msgspec.msgpack.encode(frame)
         try:
             self._file.truncate(self._place)
             self._file.write(_FRAME.pack(len(content), zlib.crc32(content)) + content)
             self._file.flush()
-            if isinstance(frame, Ending):
+            if isinstance(frame, PlannedCommit):
                 os.fsync(self._file.fileno())
         except OSError as error:
             raise StorageError(f"cannot write to {self.path}: {error.strerror}.") from None

@@ -5,24 +5,32 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
-from datastream.convert.read.plain_images import with_shared_images
 from datastream.convert.read.records import Provenance, Record
 from datastream.convert.read.rows import as_provenance, sample_as_row, sample_fields
-from datastream.sample.channel import Channel
+from datastream.sample.channel import TOKENS, Channel
 from datastream.sample.chunk import Chunk
+from datastream.sample.images.column import IMAGES, IMAGES_FIELD, ImageColumn, has_image_column, image_array
+from datastream.sample.images.encoded import checked_images
 from datastream.sample.images.settings import ImageSettings
+from datastream.sample.images.spans import find_spans
 from datastream.sample.sample import Sample
 from datastream.sample.samples import SampleSequence
 from datastream.sample.schema import METADATA_KEY, declared_channels, image_processor_of, sample_schema
 from datastream.sample.scopes import batches_apart
 from datastream.sample.validate import checked_chunk
+from datastream.sample.values import as_numbers, naming_sample
 from datastream.store.shards import cut_shards
 
 PROVENANCE_KEY = b"datastream.provenance"
 _RECORD_BYTES = 4 << 20
 _PART_NUMBER = re.compile(r"-\d{5}(?=-of-\d{5}\.parquet$)")
+PLAIN_FIELD = pa.field(IMAGES, pa.list_(pa.struct([("bytes", pa.binary()), ("path", pa.string())])))
+_FEATURES = {b"huggingface": b'{"info":{"features":{"images":{"_type":"List","feature":{"_type":"Image"}}}}}'}
+"""The metadata by which `datasets` and the Hub take the column for images."""
+_BYTES_AT_ONCE = 32 << 20
 
 
 def holds_samples(schema: pa.Schema) -> bool:
@@ -31,7 +39,8 @@ def holds_samples(schema: pa.Schema) -> bool:
 
 def provenance_of(schema: pa.Schema, name: str) -> Provenance | None:
     """Return what an export says of itself. Where it says nothing, the files of one export share a scope."""
-    if (stated := (schema.metadata or {}).get(PROVENANCE_KEY)) is not None:
+    stated = (schema.metadata or {}).get(PROVENANCE_KEY)
+    if stated is not None:
         return as_provenance(stated.decode())
     return Provenance(_PART_NUMBER.sub("", name)) if holds_samples(schema) else None
 
@@ -93,3 +102,36 @@ def one_by_one(record: Record) -> list[CopiedSample]:
     channels, samples = declared_channels(chunk.batch.schema), enumerate(chunk.samples(0, len(chunk)), int(first))
     settings = image_processor_of(chunk.batch.schema)
     return [CopiedSample(f"{name} {n}", record.provenance, sample, channels, settings) for n, sample in samples]
+
+
+def plain_schema(schema: pa.Schema) -> pa.Schema:
+    if not has_image_column(schema):
+        return schema
+    return schema.set(schema.get_field_index(IMAGES), PLAIN_FIELD).with_metadata((schema.metadata or {}) | _FEATURES)
+
+
+def with_plain_images(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Give each row its own bytes, as Parquet needs. It yields parts, as all the copies may not fit in memory."""
+    if not has_image_column(batch.schema):
+        yield batch
+        return
+    images = ImageColumn(batch[IMAGES])
+    sizes = np.array([len(images.data(number)) for number in range(len(images.dictionary))], np.int64)
+    before = np.append(0, sizes[images.numbers].cumsum())[images.offsets[:-1]]
+    starts = np.flatnonzero(np.diff(before // _BYTES_AT_ONCE, prepend=-1)).tolist()
+    for start, stop in zip(starts, [*starts[1:], len(batch)], strict=True):
+        rows = [[(image, None) for image in row] for row in images.copies(start, stop)]
+        yield batch[start:stop].drop_columns(IMAGES).append_column(PLAIN_FIELD, pa.array(rows, PLAIN_FIELD.type))
+
+
+def with_shared_images(batch: pa.RecordBatch, settings: ImageSettings, first: int) -> pa.RecordBatch:
+    """Undo `with_plain_images`. The batch's first sample has the number `first`."""
+    if has_image_column(batch.schema):  # a shard, or a table of `Samples`
+        return batch
+    images, spans = [], []
+    for number, (tokens, row) in enumerate(zip(batch[TOKENS.name], batch[IMAGES].cast(PLAIN_FIELD.type), strict=True)):
+        with naming_sample(first + number):
+            images.append(checked_images(IMAGES, [entry and entry["bytes"] for entry in row.as_py() or ()]))
+            if images[-1]:
+                spans.append(find_spans(as_numbers(TOKENS.name, tokens.values), len(images[-1]), settings))
+    return batch.drop_columns(IMAGES).append_column(IMAGES_FIELD, image_array(images, spans))

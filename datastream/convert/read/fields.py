@@ -70,7 +70,8 @@ def as_json(value: Any, name: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        check_depth(parsed := msgspec.json.decode(value))
+        parsed = msgspec.json.decode(value)
+        check_depth(parsed)
     except RecursionError:
         raise ConvertError(TOO_DEEP) from None
     except msgspec.DecodeError:
@@ -110,7 +111,8 @@ def take_weight(fields: dict[str, Any], owner: str, default: float, names: tuple
     for name in names:
         if name in fields:
             value = fields.pop(name)
-            if (weight := as_number(value, owner + name)) < 0:
+            weight = as_number(value, owner + name)
+            if weight < 0:
                 raise ConvertError(f"{owner}{name} is {value!r:.80}, but it must be at least 0.")
             if name in _SWITCHES and weight not in (0, 1):
                 raise ConvertError(f"{owner}{name} is {value!r:.80}, but it must be true or false. Use weight instead.")

@@ -89,9 +89,11 @@ class ImageFiles(NamedTuple):
         """Return a full name and the bytes of a path, a data: URL, bytes, or an object that holds one of those."""
         while isinstance(source, dict):
             fields = {key: value for key, value in normalised(source).items() if value not in ("", b"")}
-            if isinstance(inline := take(fields, *_INLINE_KEYS), str) and not _DATA_URL.match(inline):
+            inline = take(fields, *_INLINE_KEYS)
+            if isinstance(inline, str) and not _DATA_URL.match(inline):
                 return name, _from_base64(inline, name)
-            if (inner := inline or take(fields, *_SOURCE_KEYS)) is None:
+            inner = inline or take(fields, *_SOURCE_KEYS)
+            if inner is None:
                 raise ConvertError(f"{name} has the fields {sorted(fields)!r:.200}, but no bytes, path or url.")
             source = inner
         if isinstance(source, bytes):
@@ -102,7 +104,8 @@ class ImageFiles(NamedTuple):
             return name, _from_base64(source[found.end() :], name)
         if _BARE_BASE64.fullmatch(source):
             return name, _from_base64(source, name)
-        if (url := _URL.match(source)) and url[1].lower() != "file":
+        url = _URL.match(source)
+        if url and url[1].lower() != "file":
             raise ConvertError(
                 f"{name} is a {url[1]:.20} URL, but nothing is fetched from the network. Download it and give its path."
             )

@@ -37,7 +37,7 @@ class _SavedState(msgspec.Struct):
     split: str | None = msgspec.field(name="_split", default=None)
 
 
-class Found(NamedTuple):
+class FoundFiles(NamedTuple):
     files: list[str]
     """In the order in which they are read. A datastream dataset is one entry."""
     unread: dict[str, str]
@@ -46,7 +46,8 @@ class Found(NamedTuple):
 
 def suffix_of(name: str) -> str:
     """Return `.csv` for `a.CSV.gz`, and "" for a name that does not end as a data file's does."""
-    return found[1].lower() if (found := _SUFFIX.search(name)) else ""
+    found = _SUFFIX.search(name)
+    return found[1].lower() if found else ""
 
 
 def without_credentials(name: str) -> str:
@@ -59,9 +60,9 @@ def find_files(
     split: str | None,
     out: str | None = None,
     bad_records: Path | None = None,
-) -> Found:
+) -> FoundFiles:
     """Find the files, and warn of those that are not read. What an earlier run wrote among them is left out."""
-    finder = _Finder(None if out is None else Path(out).expanduser().resolve())
+    finder = _FileFinder(None if out is None else Path(out).expanduser().resolve())
     files = [name for given in inputs for name in finder.expand(given, config, split)]
     for name, count in Counter(files).most_common(1):
         if count > 1:
@@ -73,7 +74,7 @@ def find_files(
         names = [name for name, own in unread.items() if own == reason]
         more = f", and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
         warnings.warn(f"not read, {reason}: {', '.join(names[:_MOST_NAMED])}{more}.", DatastreamWarning, stacklevel=2)
-    return Found(_without_set_aside(files, bad_records) if bad_records else files, unread)
+    return FoundFiles(_without_set_aside(files, bad_records) if bad_records else files, unread)
 
 
 def _without_set_aside(names: list[str], bad_records: Path) -> list[str]:
@@ -87,7 +88,7 @@ def _without_set_aside(names: list[str], bad_records: Path) -> list[str]:
     return [name for name in names if name not in own]
 
 
-class _Finder:
+class _FileFinder:
     def __init__(self, out: Path | None) -> None:
         self._out = out
         self.unread: dict[str, str] = {}
@@ -96,7 +97,8 @@ class _Finder:
         path = Path(name).expanduser()
         if path.is_dir():
             return self._folder(path, config, split)
-        if (hub := _HUB_NAME.fullmatch(name)) and not suffix_of(name) and not Path(hub[1]).exists():
+        hub = _HUB_NAME.fullmatch(name)
+        if hub and not suffix_of(name) and not Path(hub[1]).exists():
             splits = _splits(name, name, config)
             return splits[_chosen_split(name, splits, split)]
         refuse_choice(without_credentials(name), config, split)
@@ -107,7 +109,8 @@ class _Finder:
         if path.is_symlink():
             raise NotFoundError(f"{name} is a link to {path.readlink()}, which does not exist.")
         matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
-        if not (matches := [match for match in matches if not self._is_output(match)]):
+        matches = [match for match in matches if not self._is_output(match)]
+        if not matches:
             raise NotFoundError(
                 f"{name} does not exist. Give a file, a folder, a glob, or owner/name of a dataset on the Hub."
             )
@@ -180,7 +183,8 @@ class _Finder:
             if re.search(r"[*?\[]|::", str(base)):  # `datasets` would take the folder's name for a pattern
                 base = Path(links).resolve()
                 for file in (*found, *path.glob("README.md")):
-                    (link := base / file.relative_to(path)).parent.mkdir(parents=True, exist_ok=True)
+                    link = base / file.relative_to(path)
+                    link.parent.mkdir(parents=True, exist_ok=True)
                     link.symlink_to(file.resolve())
             splits = {
                 name: [str(path / file.removeprefix(f"{base}/")) if "://" not in file else file for file in files]

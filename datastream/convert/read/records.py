@@ -89,7 +89,8 @@ def check_depth(value: Any) -> None:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
         inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        if not (level := [item for item in inner if type(item) in (dict, list)]):
+        level = [item for item in inner if type(item) in (dict, list)]
+        if not level:
             return
     raise ConvertError(TOO_DEEP)
 
@@ -97,7 +98,8 @@ def check_depth(value: Any) -> None:
 def _as_plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
+    pillow = sys.modules.get("PIL.Image")
+    if pillow and isinstance(value, pillow.Image):
         from PIL import ImageOps
 
         try:

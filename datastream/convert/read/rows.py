@@ -60,7 +60,8 @@ def as_provenance(value: Any) -> Provenance:
 
 def take_provenance(fields: dict[str, Any], where: str) -> Provenance | None:
     """Return where an exported row comes from. The rows of an export that does not say are taken to be one file."""
-    if isinstance(stated := fields.get("provenance"), dict) and "scope" in stated:
+    stated = fields.get("provenance")
+    if isinstance(stated, dict) and "scope" in stated:
         return as_provenance(fields.pop("provenance"))
     return Provenance(where.rstrip("0123456789")) if "format_version" in fields else None
 
@@ -115,7 +116,8 @@ class RowImporter:
         """Return the samples of the row for which `add` returned this number."""
         if number >= len(self._done):
             self._import()
-        if isinstance(result := self._done[number], str):
+        result = self._done[number]
+        if isinstance(result, str):
             raise ConvertError(result)
         return result
 

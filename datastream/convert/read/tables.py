@@ -1,20 +1,29 @@
-"""Reading the rows of Parquet and Arrow files as records."""
+"""Reading tables as records: Parquet and Arrow files, and data in memory, which gives what its file would."""
 
-from collections.abc import Iterable, Iterator
+import math
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from typing import Any, BinaryIO
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from datastream.convert.read.copies import export_records, holds_samples, provenance_of
+from datastream.convert.read.copies import export_records, holds_samples, provenance_of, sequence_records
+from datastream.convert.read.fields import WEIGHT_FIELDS
 from datastream.convert.read.records import Record
 from datastream.errors import ConvertError
+from datastream.sample.samples import SampleSequence
 
 PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARRO", b"\xff\xff\xff\xff"
 ROWS_AT_ONCE = 256
 _VALUES_AT_ONCE = 1 << 20
 _BYTES_AT_ONCE = 16 << 20
+# In these a NaN may be the result of a failed calculation, so it is refused and not taken for an empty cell.
+_NUMBERS = (*WEIGHT_FIELDS, "reward")
+_IDS = ("group_id", "group", "rollout_id")
 
 
 def table_records(file: BinaryIO, name: str, magic: bytes) -> Iterator[Record]:
@@ -56,7 +65,8 @@ def table_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
         if len(set(batch.schema.names)) < batch.num_columns:
             raise ConvertError(f"two of the columns {batch.schema.names!r:.200} have the same name. Rename one.")
         for start in range(0, len(batch), ROWS_AT_ONCE):
-            (some := batch[start : start + ROWS_AT_ONCE]).validate(full=True)
+            some = batch[start : start + ROWS_AT_ONCE]
+            some.validate(full=True)
             yield from (_as_written(row, kind) for row in some.to_pylist(maps_as_pydicts="strict"))
 
 
@@ -75,3 +85,77 @@ def _as_written(value: Any, kind: pa.DataType) -> Any:
     if isinstance(value, list) and not pa.types.is_primitive(item_kind := kind.field(0).type):
         return [_as_written(item, item_kind) for item in value]
     return value
+
+
+def is_table(data: Any) -> bool:
+    is_arrow = isinstance(data, SampleSequence) or hasattr(data, "__arrow_c_stream__")
+    return is_arrow or _is_instance(data, "datasets", "Dataset", "IterableDataset")
+
+
+def memory_records(data: Iterable[Any]) -> Iterator[Record]:
+    if isinstance(data, SampleSequence):
+        yield from sequence_records(data, "the input", "")
+        return
+    if _is_instance(data, "pandas", "DataFrame"):
+        rows = _frame_rows(data)
+    elif (batches := _batches(data)) is None:
+        rows = map(as_written, data)
+    else:
+        first = list(islice(batches, 1))
+        if first and holds_samples(first[0].schema):
+            yield from export_records(first[0].schema, chain(first, batches), "the input")
+            return
+        rows = table_rows(chain(first, batches))
+    for number, row in enumerate(rows):
+        yield Record.of(f"record {number}", row)
+
+
+def _is_instance(data: Any, library: str, *classes: str) -> bool:
+    # Nobody can hold one without having imported the library, which is slow to import.
+    return library in sys.modules and isinstance(data, tuple(getattr(sys.modules[library], name) for name in classes))
+
+
+def _batches(data: Any) -> Iterator[pa.RecordBatch] | None:
+    """Return the rows with their schema, if they have one."""
+    if _is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
+        columns = None if data.format["output_all_columns"] else data.format["columns"]
+        tables = data.with_format("arrow", columns).iter(ROWS_AT_ONCE)
+    elif _is_instance(data, "datasets", "IterableDataset") and data.features:
+        tables = data.with_format("arrow").iter(ROWS_AT_ONCE)
+    else:
+        return iter(pa.RecordBatchReader.from_stream(data)) if hasattr(data, "__arrow_c_stream__") else None
+    return (batch for table in tables for batch in table.to_batches())
+
+
+def _frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
+    if not frame.columns.is_unique:
+        raise ConvertError(f"two of the columns {list(frame.columns)!r:.200} have the same name. Rename one.")
+    # A column of whole numbers turns into floats where a cell is empty.
+    columns = [column.convert_dtypes() if column.hasnans else column for _, column in frame.items()]
+    cells = [zip(column.astype(object), column.isna(), strict=True) for column in columns]
+    for row in zip(*cells, strict=True):
+        yield as_written({name: cell for name, (cell, is_empty) in zip(frame, row, strict=True) if not is_empty})
+
+
+def as_written(record: Any) -> Any:
+    """Undo what pandas does to a record.
+
+    An empty cell is NaN, a list that was read from Arrow is an array, and whole numbers beside a gap are floats.
+    """
+    if not isinstance(record, Mapping):
+        return record
+    is_from_arrow = any(isinstance(value, np.ndarray) and value.dtype == object for value in record.values())
+    return {
+        name: _without_gaps(value) if is_from_arrow or name in _IDS else value
+        for name, value in record.items()
+        if not (isinstance(value, float) and math.isnan(value)) or str(name).strip().lower() in _NUMBERS
+    }
+
+
+def _without_gaps(value: Any) -> Any:
+    """An Arrow struct has the keys of all rows, with null for those that this row lacked."""
+    if isinstance(value, dict):
+        return {name: _without_gaps(item) for name, item in value.items() if item is not None}
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return list(map(_without_gaps, value)) if isinstance(value, np.ndarray) and value.dtype == object else value

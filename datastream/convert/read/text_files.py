@@ -123,7 +123,8 @@ class _JsonValues:
             self._place += 1
             while self._next_character() != "]":
                 yield self._value()
-                if (character := self._next_character()) not in (",", "]"):
+                character = self._next_character()
+                if character not in (",", "]"):
                     raise self._error("Expecting ',' or ']'" if character else "The file ends inside an array")
                 self._place += character == ","
             self._place += 1

@@ -12,7 +12,8 @@ _TOOL_FIELDS = {"name": "name", "description": "description", "input_schema": "p
 
 def rewrite_record(fields: Fields, unused: set[str]) -> None:
     """The system prompt may be blocks, which a table holds as JSON. A response has its message at the top level."""
-    if isinstance(system := fields.get("system"), str) and system.startswith("[") and '"text"' in system:
+    system = fields.get("system")
+    if isinstance(system, str) and system.startswith("[") and '"text"' in system:
         with suppress(ConvertError):
             blocks = as_list(system, "system")
             if all(
@@ -39,7 +40,8 @@ def from_blocks(fields: Fields, blocks: list[Any], name: str, unused: set[str]) 
     for place, value in enumerate(blocks):
         where = f"{name}.content[{place}]"
         block = {"text": value} if isinstance(value, str) else normalised(as_object(value, where))
-        if (kind := block.get("type")) == "tool_use":
+        kind = block.get("type")
+        if kind == "tool_use":
             arguments = block.pop("input", None)
             parts.append(block | {"type": "tool_call", "arguments": arguments})
         elif kind == "tool_result":

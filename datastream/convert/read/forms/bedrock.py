@@ -19,7 +19,8 @@ def rewrite_record(fields: Fields, unused: set[str]) -> None:
         config = normalised(as_object(fields.pop("toolconfig"), "toolConfig"))
         fields["tools"] = config.pop("tools", [])
         note_unused(config, "toolconfig", unused)
-    if isinstance(output := fields.get("output"), dict) and output.keys() == {"message"}:
+    output = fields.get("output")
+    if isinstance(output, dict) and output.keys() == {"message"}:
         fields["choices"] = [fields.pop("output") | {"finish_reason": take(fields, "stopreason")}]
 
 
@@ -56,7 +57,8 @@ def _kind(block: Any) -> str | None:
 def _blocks(content: Any, name: str, unused: set[str]) -> list[Any]:
     blocks = []
     for place, value in enumerate(as_list(content, name)):
-        if (kind := _kind(value)) is None:
+        kind = _kind(value)
+        if kind is None:
             blocks.append(value)
             continue
         beside = normalised(value)
@@ -94,7 +96,8 @@ def _result_part(value: Any, name: str) -> Fields:
 
 
 def functions(tool: Fields, name: str, unused: set[str]) -> list[Fields] | None:
-    if (spec := normalised(tool).get("toolspec")) is None:
+    spec = normalised(tool).get("toolspec")
+    if spec is None:
         return None
     spec = normalised(as_object(spec, f"{name}.toolSpec"))
     schema = as_json(as_object(spec.pop("inputschema", {}), f"{name}.inputSchema").get("json"), f"{name}.inputSchema")

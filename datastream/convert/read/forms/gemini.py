@@ -16,7 +16,8 @@ _IN_CONFIG = ("systeminstruction", "tools", "cachedcontent")
 def rewrite_record(fields: Fields, unused: set[str]) -> None:
     if "messages" in fields or "contents" not in fields:
         return
-    if _is_contents(contents := fields["contents"]):
+    contents = fields["contents"]
+    if _is_contents(contents):
         contents = [contents] if isinstance(contents, dict) else as_list(contents, "contents")
     elif "candidates" not in fields:
         return
@@ -29,7 +30,8 @@ def rewrite_record(fields: Fields, unused: set[str]) -> None:
             "the record has cachedContent, so the start of its prompt is on Google's server. "
             "Put that at the start of contents, and remove the field."
         )
-    if (system := take(fields, "systeminstruction", "system_instruction")) is not None:
+    system = take(fields, "systeminstruction", "system_instruction")
+    if system is not None:
         if isinstance(system, str) and not (system.startswith("{") and '"parts"' in system):
             system = {"parts": [system]}
         system = {"parts": system} if isinstance(system, list) else as_object(system, "systemInstruction")
@@ -87,9 +89,11 @@ def messages(fields: Fields, name: str, unused: set[str]) -> list[Fields] | None
 def _block(value: Any, name: str) -> Fields:
     part = {"text": value} if isinstance(value, str) else normalised(as_object(value, name))
     is_thought = part.pop("thought", False)
-    if (call := take(part, "functioncall", "function_call")) is not None:
+    call = take(part, "functioncall", "function_call")
+    if call is not None:
         return part | normalised(as_object(call, f"{name}.functionCall")) | {"type": "tool_call"}
-    if (result := take(part, "functionresponse", "function_response")) is not None:
+    result = take(part, "functionresponse", "function_response")
+    if result is not None:
         result = normalised(as_object(result, f"{name}.functionResponse"))
         where = f"{name}.functionResponse.parts"
         media = [_block(one, where) for one in as_list(result.pop("parts", []), where)]
@@ -100,7 +104,8 @@ def _block(value: Any, name: str) -> Fields:
         text = response if isinstance(response, str) else json.dumps(response, ensure_ascii=False, default=str)
         content = [{"type": "text", "text": text}, *media] if media else text
         return part | result | {"type": "tool_result", "tool_use_id": call_id, "content": content}
-    if (given := take(part, *_MEDIA)) is not None:
+    given = take(part, *_MEDIA)
+    if given is not None:
         source = normalised(as_object(given, name))
         media_type = str(take(source, "mimetype", "mime_type") or "image").lower()
         return part | {"type": "image", "source": source} if media_type.startswith("image") else {"type": media_type}
@@ -112,7 +117,8 @@ def _block(value: Any, name: str) -> Fields:
 
 def functions(tool: Fields, name: str, unused: set[str]) -> list[Fields] | None:
     tool = normalised(tool)
-    if (declared := take(tool, "functiondeclarations", "function_declarations")) is None:
+    declared = take(tool, "functiondeclarations", "function_declarations")
+    if declared is None:
         return None
     unused.update(f"tools[].{key}" for key in tool)
     found = []

@@ -47,7 +47,8 @@ def _objects(value: Any) -> list[Fields]:
 
 
 def messages(fields: Fields, name: str, unused: set[str]) -> list[Fields] | None:
-    if (kind := fields.get("type")) is None or (kind != "message" and "role" in fields) or "from" in fields:
+    kind = fields.get("type")
+    if kind is None or (kind != "message" and "role" in fields) or "from" in fields:
         return None
     del fields["type"]
     if fields.get("status") == "completed":

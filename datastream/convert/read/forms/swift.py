@@ -23,6 +23,7 @@ def messages(fields: Fields, name: str, unused: set[str]) -> list[Fields] | None
         asked = {"role": "user", "content": take(fields, "human", "user")}
         answer = {"role": "assistant", "content": take(fields, "assistant", "gpt", "bot")}
         return [asked | fields] if answer["content"] is None else [asked, fields | answer]
-    if (role := str(fields.get("role")).strip().lower().replace("-", "_")) in ("tool_call", "function_call"):
+    role = str(fields.get("role")).strip().lower().replace("-", "_")
+    if role in ("tool_call", "function_call"):
         return [calling(fields, name)]
     return [fields | {"role": "tool"}] if role in _RESULTS else None

@@ -14,12 +14,14 @@ def rewrite_record(fields: Fields, unused: set[str]) -> None:
     """`text` stays a plain document, and a prompt is a transcript only if it ends where the assistant would speak."""
     asked = next((fields[name] for name in _PROMPTS if name in fields), "")
     for name in _WHOLE:
-        if (turns := _turns(fields.get(name))) and turns[0]["role"] == "user":
+        turns = _turns(fields.get(name))
+        if turns and turns[0]["role"] == "user":
             if name in _ANSWERS and str(asked).strip() not in fields[name]:  # the prompt has asked for a dialogue
                 continue
             del fields[name]
             fields["messages" if name == "transcript" and "messages" not in fields else name] = turns
-    if (turns := _turns(fields.get("prompt"))) and turns.pop() == {"role": "assistant", "content": ""}:
+    turns = _turns(fields.get("prompt"))
+    if turns and turns.pop() == {"role": "assistant", "content": ""}:
         fields["prompt"] = turns
         for name in _ANSWERS:
             if isinstance(fields.get(name), str):

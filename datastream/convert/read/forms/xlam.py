@@ -21,7 +21,8 @@ _TYPE = re.compile(r"\s*(\w+)(?:\[(.*)\])?", re.DOTALL)
 def rewrite_record(fields: Fields, unused: set[str]) -> None:
     if not fields.keys() >= {"query", "tools", "answers"} or "completion" in fields:
         return
-    if not (calls := as_list(fields.pop("answers"), "answers")):
+    calls = as_list(fields.pop("answers"), "answers")
+    if not calls:
         raise ConvertError("answers holds no call, so there is nothing to train. Give a completion that says why.")
     fields["completion"] = [{"role": "assistant", "tool_calls": calls}]
     fields["tools"] = [_with_schema(as_object(tool, "tools[]")) for tool in as_list(fields["tools"], "tools")]

@@ -1,9 +1,10 @@
 """Recognising what a record holds. Each family of shapes has a module here, and a place in `_FAMILIES`."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from datastream.convert.read.fields import (
+    Fields,
     as_number,
     as_object,
     as_text,
@@ -15,16 +16,22 @@ from datastream.convert.read.fields import (
 )
 from datastream.convert.read.forms import read_tools, rewrite_record
 from datastream.convert.read.images import take_listed, with_listed
-from datastream.convert.read.shapes.answers import COMPLETIONS, CONVERSATIONS, PROMPTS, Answer, Reading, wording
-from datastream.convert.read.shapes.completions import read_group, read_logged, read_single
+from datastream.convert.read.shapes.answers import COMPLETIONS, CONVERSATIONS, PROMPTS, Answer, RecordReader, wording
+from datastream.convert.read.shapes.completions import (
+    read_group,
+    read_logged,
+    read_pair,
+    read_rejected_response,
+    read_single,
+)
 from datastream.convert.read.shapes.conversations import read_messages
 from datastream.convert.read.shapes.nearest import advice
-from datastream.convert.read.shapes.pairs import read_pair, read_rejected_response
 from datastream.convert.read.shapes.trees import read_tree
 from datastream.errors import ConvertError
+from datastream.sample.records import STATUSES
 
 # The first that returns answers has read the record. One that returns None has left it as it was.
-_FAMILIES: tuple[Callable[[Reading], list[Answer] | None], ...] = (
+_FAMILIES: tuple[Callable[[RecordReader], list[Answer] | None], ...] = (
     read_pair,
     read_rejected_response,
     read_logged,
@@ -89,7 +96,7 @@ def take_content(fields: dict[str, Any], unused: set[str]) -> Chat | str:
     images = take_listed(fields, "images", "image")
     rejected_images = take_listed(fields, "rejected_images") or images  # ms-swift's
     refuse_media(fields, "the record")
-    record = Reading(fields, unused)
+    record = RecordReader(fields, unused)
     for read in _FAMILIES:
         if answers := read(record):
             break
@@ -122,3 +129,30 @@ def take_content(fields: dict[str, Any], unused: set[str]) -> Chat | str:
     if "enable_thinking" in fields and "enable_thinking" not in variables:  # verl has a column for it
         variables = variables | {"enable_thinking": bool(as_number(fields.pop("enable_thinking"), "enable_thinking"))}
     return Chat(answers, read_tools(take(fields, "tools", "functions"), unused), variables)
+
+
+def take_shared(record: Fields, fields: Fields, metadata: Sequence[str]) -> dict[str, Any]:
+    """Remove the fields that all the record's samples carry, and return them as arguments of `Sample`."""
+    shared: dict[str, Any] = {}
+    if fields:
+        ids = {"group_id": take(fields, "group_id", "group"), "rollout_id": take(fields, "rollout_id")}
+        shared = {name: as_text(value, name) for name, value in ids.items() if value is not None}
+        if "reward" in fields:
+            shared["reward"] = as_reward(fields.pop("reward"))
+        if str(fields.get("status")).strip().lower() in STATUSES:
+            shared["status"] = fields.pop("status").strip().lower()
+    if metadata:
+        kept = {name: lookup(normalised(record), name) for name in metadata if name != "*"}
+        for name in kept:
+            fields.pop(field_name(name), None)
+        if "*" in metadata:
+            kept |= {name: fields.pop(name) for name in list(fields)}
+        if kept := {name: value for name, value in kept.items() if value is not None}:
+            shared["metadata"] = kept
+    return shared
+
+
+def as_reward(value: Any) -> float | dict[str, float]:
+    if isinstance(value, dict):
+        return {name: as_number(part, f"reward.{name}") for name, part in value.items()}
+    return as_number(value, "reward")

@@ -24,11 +24,11 @@ class Answer(NamedTuple):
     """The last message ran into a limit on its length."""
 
 
-class Skip(Exception):  # noqa: N818
+class SkippedRecord(Exception):  # noqa: N818
     """The record is left out, for a reason that is no error."""
 
 
-class Reading:
+class RecordReader:
     """A record that is being read.
 
     A family removes from `fields` what it uses, and what is left there is reported. So is each name in `unused`, which
@@ -46,7 +46,8 @@ class Reading:
 
     def take_prompt(self) -> list[Message]:
         fields = self.fields
-        if (name := self.prompt_field()) is None:
+        name = self.prompt_field()
+        if name is None:
             return []
         if name == "instruction":
             texts = (as_text(fields.pop(name), name), take(fields, "input", "context") or "")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from datastream.convert.read.fields import Fields, as_list, as_number, as_object, normalised, take
 from datastream.convert.read.messages import Message
 from datastream.convert.read.records import MAX_DEPTH, Record
-from datastream.convert.read.shapes.answers import Answer, Reading, Skip, untrained
+from datastream.convert.read.shapes.answers import Answer, RecordReader, SkippedRecord, untrained
 from datastream.convert.read.shapes.conversations import read_messages
 from datastream.errors import ConvertError
 
@@ -16,10 +16,11 @@ _ID = re.compile(rb"message[_ -]id")
 MAX_PATH = MAX_DEPTH // 2  # a reply is an object in a list
 
 
-def read_tree(record: Reading) -> list[Answer] | None:
+def read_tree(record: RecordReader) -> list[Answer] | None:
     """Each path from the root to a last answer is a conversation. A message on several is trained in the first."""
     fields = record.fields
-    if isinstance(prompt := fields.get("prompt"), dict) and prompt.get("text") is not None and "role" in prompt:
+    prompt = fields.get("prompt")
+    if isinstance(prompt, dict) and prompt.get("text") is not None and "role" in prompt:
         fields.pop("message_tree_id", None)
         root = normalised(fields.pop("prompt"))
     elif "role" not in fields or "text" not in fields or not record.first("replies", *_LINKS):
@@ -35,8 +36,9 @@ def read_tree(record: Reading) -> list[Answer] | None:
             f"the record has role and {record.first(*_LINKS)}, so it is one message of a tree. To be joined into "
             "conversations, a tree's rows must be together in a file, each with a message_id and after its parent."
         )
-    if not (paths := list(_paths(root, "prompt", record.unused))):
-        raise Skip("a message tree without an answer")
+    paths = list(_paths(root, "prompt", record.unused))
+    if not paths:
+        raise SkippedRecord("a message tree without an answer")
     return [Answer(path, str(number)) for number, path in enumerate(paths)]
 
 
