@@ -38,12 +38,13 @@ def completion_sample(
         records = records | {"weight_versions": version_numbers(versions)}
     if log_probs is not None:
         log_probs = as_numbers("rollout_log_probs", log_probs)
-        for place in np.flatnonzero(log_probs == _NO_LOG_PROB)[:1]:
+        if _NO_LOG_PROB in log_probs:
+            place = np.argmax(log_probs == _NO_LOG_PROB)
             raise SampleError(f"the log-prob of token {place} is {_NO_LOG_PROB}, which an engine sends if it has none.")
-        for place in np.flatnonzero(log_probs > _ROUNDING)[:1]:
+        if (log_probs > _ROUNDING).any():
             raise SampleError(
-                f"the log-prob of token {place} is {log_probs[place]}, which is above 0, so these may be logits. "
-                "Start vLLM with --logprobs-mode processed_logprobs."
+                f"the log-prob of token {log_probs.argmax()} is {log_probs.max()}, which is above 0, so these may be "
+                "logits. Start vLLM with --logprobs-mode processed_logprobs."
             )
     ids = np.concatenate([as_numbers("prompt_token_ids", prompt), as_numbers("token_ids", list(tokens))])
     return Sample(ids, len(tokens), rollout_log_probs=log_probs, **records)
@@ -74,7 +75,8 @@ def choice_samples(response: Any, prompt: Any, records: dict[str, Any]) -> list[
             if own_prompt is None:
                 raise SampleError(f"the response has no prompt_token_ids. {_ASK_FOR_IDS}")
             log_probs = field(field(choice, "logprobs"), "token_logprobs")
-            if (content := field(field(choice, "logprobs"), "content")) is not None:
+            content = field(field(choice, "logprobs"), "content")
+            if content is not None:
                 log_probs = [field(entry, "logprob") for entry in content]
             versions = versions_in(field(choice, "meta_info"), choice, field(response, "metadata"))
             finish = field(choice, "finish_reason")
@@ -85,8 +87,7 @@ def choice_samples(response: Any, prompt: Any, records: dict[str, Any]) -> list[
 def versions_in(*holders: Any) -> Any:
     """Return every version that sampled a completion or, from an older engine, the last."""
     for holder in holders:
-        if spans := field(holder, "weight_versions"):
-            return spans
-        if (label := field(holder, "weight_version")) is not None:
-            return [label]
+        spans, label = field(holder, "weight_versions"), field(holder, "weight_version")
+        if spans or label is not None:
+            return spans or [label]
     return None

@@ -15,10 +15,11 @@ def warn(messages: Iterable[str], depth: int = 1) -> None:
         warnings.warn(message, DatastreamWarning, stacklevel=depth + 2)
 
 
-def some_samples(flags: Iterable[object]) -> str:
-    """Return words such as "3 of 8 samples (the first is sample 2)", or nothing if no flag is set."""
+def about_samples(flags: Iterable[object], statement: str) -> Iterator[str]:
+    """If any flag is set, yield the statement after words such as "3 of 8 samples (the first is sample 2)"."""
     found = [bool(flag) for flag in flags]
-    return f"{sum(found):,} of {len(found):,} samples (the first is sample {found.index(True)})" if any(found) else ""
+    if any(found):
+        yield f"{sum(found):,} of {len(found):,} samples (the first is sample {found.index(True)}) {statement}"
 
 
 def holds_something(value: Any) -> bool:
@@ -30,5 +31,6 @@ def holds_something(value: Any) -> bool:
 
 
 def unread(keys: Iterable[object], advice: str) -> Iterator[str]:
-    if names := sorted(set(map(str, keys))):
+    names = sorted(set(map(str, keys)))
+    if names:
         yield f"the samples are made without {', '.join(f'{name!r:.80}' for name in names)}. {advice}"

@@ -17,16 +17,16 @@ _Item = TypeVar("_Item")
 
 def field(holder: Any, *names: str) -> Any:
     """Return the first of some keys or attributes that is not None."""
-    found = (holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None) for name in names)
-    return next((value for value in found if value is not None), None)
-
-
-def fields_of(holder: Any) -> Mapping[str, Any]:
-    return holder if isinstance(holder, Mapping) else getattr(holder, "__dict__", {})
+    for name in names:
+        value = holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+        if value is not None:
+            return value
+    return None
 
 
 def required(holder: Any, *names: str, fix: str) -> Any:
-    if (value := field(holder, *names)) is None:
+    value = field(holder, *names)
+    if value is None:
         raise SampleError(f"the {type(holder).__name__} has no {names[0]}. {fix}")
     return value
 

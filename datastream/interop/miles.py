@@ -6,20 +6,19 @@ from typing import Any
 import numpy as np
 
 from datastream.errors import SampleError, check_count
-from datastream.interop.differences import holds_something, some_samples, unread, warn
+from datastream.interop.differences import about_samples, holds_something, unread, warn
 from datastream.interop.incoming import (
     DECLARE_OR_REMOVE,
     ROUTED_EXPERTS,
     as_id,
     collect,
     field,
-    fields_of,
     required,
     sample_of,
     version_numbers,
     with_routing,
 )
-from datastream.interop.outgoing import Spelled, rewards_of, spell_out, unread_weights
+from datastream.interop.outgoing import ExportRow, export_rows, rewards_of, unread_weights
 from datastream.sample.channel import ADVANTAGES, LOSS_MASK, Channel
 from datastream.sample.records import AdapterRef
 from datastream.sample.sample import Sample
@@ -41,60 +40,57 @@ _FIX = "Pass the dictionary of train data, or a list of the framework's samples.
 
 def to_miles(samples: Any, *, reward_key: str | None = None) -> dict[str, list[Any]]:
     """Return the train data that miles makes from its own samples: lists with one entry for each sample."""
-    spelled, channels = spell_out(samples)
-    data = train_data(spelled, channels, reward_key)
-    warn(differences(spelled, data, "miles"))
+    rows, channels = export_rows(samples)
+    data = train_data(rows, channels, reward_key)
+    warn(differences(rows, data, "miles"))
     return data
 
 
-def differences(spelled: list[Spelled], data: dict[str, list[Any]], system: str) -> Iterator[str]:
+def differences(rows: list[ExportRow], data: dict[str, list[Any]], system: str) -> Iterator[str]:
     """Say where training on `data` will not be what the samples ask for."""
-    yield from unread_weights(spelled, system)
+    yield from unread_weights(rows, system)
     if ADVANTAGES.name in data:
-        if uneven := some_samples(one_advantage(row) is None for row in spelled):
-            yield (
-                f"{uneven} have advantages that differ by token. {system}'s policy loss computes its own from "
-                "rewards, which is 0 for them, so its GRPO learns nothing there. Use a loss that reads advantages."
-            )
-    elif any(reward and row.has_targets for row, reward in zip(spelled, data["rewards"], strict=True)):
+        yield from about_samples(
+            (one_advantage(row) is None for row in rows),
+            f"have advantages that differ by token. {system}'s policy loss computes its own from "
+            "rewards, which is 0 for them, so its GRPO learns nothing there. Use a loss that reads advantages.",
+        )
+    elif any(reward and row.has_targets for row, reward in zip(rows, data["rewards"], strict=True)):
         yield (
             f"the samples have rewards but no advantages. {system}'s GRPO will use each reward as an advantage, with "
             "no baseline. Call group_advantages first, unless its estimator is ppo or reinforce_plus_plus."
         )
 
 
-def train_data(spelled: list[Spelled], channels: list[Channel], reward_key: str | None) -> dict[str, list[Any]]:
-    rollouts, raw = [row.rollout for row in spelled], rewards_of(spelled, reward_key) or [0.0] * len(spelled)
-    targets = np.bincount(np.array(rollouts, int), [row.values[LOSS_MASK.name].sum() for row in spelled])
+def train_data(rows: list[ExportRow], channels: list[Channel], reward_key: str | None) -> dict[str, list[Any]]:
+    rollouts = [row.rollout for row in rows]
+    raw = rewards_of(rows, reward_key) or [0.0] * len(rows)
+    targets = np.bincount(np.array(rollouts, int), [row.values[LOSS_MASK.name].sum() for row in rows])
     data: dict[str, list[Any]] = {
-        "tokens": [row.sample.tokens for row in spelled],
-        "response_lengths": [len(row.sample.tokens) - row.prompt_length for row in spelled],
+        "tokens": [row.sample.tokens for row in rows],
+        "response_lengths": [len(row.sample.tokens) - row.prompt_length for row in rows],
         "raw_reward": raw,
         # GRPO there uses this number, as it stands, as the advantage of every token.
-        "rewards": [one_advantage(row) or 0.0 for row in spelled] if ADVANTAGES in channels else list(raw),
-        "truncated": [int(row.sample.status == "truncated") for row in spelled],
-        "sample_indices": list(range(len(spelled))),
+        "rewards": [one_advantage(row) or 0.0 for row in rows] if ADVANTAGES in channels else list(raw),
+        "truncated": [int(row.sample.status == "truncated") for row in rows],
+        "sample_indices": list(range(len(rows))),
         "rollout_ids": rollouts,
         "rollout_mask_sums": [int(targets[rollout]) for rollout in rollouts],
     }
     for channel in channels:
         stop = -1 if channel.name == ROUTED_EXPERTS else None  # the last token is never routed
-        data[_KEYS.get(channel.name, channel.name)] = [
-            row.values[channel.name][row.prompt_length * (channel.span == "response") : stop] for row in spelled
-        ]
-    if any(row.sample.weight_versions for row in spelled):
-        data["weight_versions"] = [list(map(str, row.sample.weight_versions)) for row in spelled]
-    if any(row.sample.adapter for row in spelled):
-        data["adapter_slots"] = [row.sample.adapter and row.sample.adapter.slot for row in spelled]
+        data[_KEYS.get(channel.name, channel.name)] = [row.covered(channel)[:stop] for row in rows]
+    if any(row.sample.weight_versions for row in rows):
+        data["weight_versions"] = [list(map(str, row.sample.weight_versions)) for row in rows]
+    if any(row.sample.adapter for row in rows):
+        data["adapter_slots"] = [row.sample.adapter and row.sample.adapter.slot for row in rows]
         if None in data["adapter_slots"]:
             number = data["adapter_slots"].index(None)
-            raise SampleError(
-                f"sample {number}: it has no adapter slot, but if one sample has an adapter, all need a slot."
-            )
+            raise SampleError(f"sample {number}: it has no adapter slot, which all need if one has an adapter.")
     return data
 
 
-def one_advantage(row: Spelled) -> float | None:
+def one_advantage(row: ExportRow) -> float | None:
     """Return the advantage that all of a sample's targets share, or None if they differ."""
     distinct = np.unique(row.on_targets(ADVANTAGES.name))
     return None if len(distinct) > 1 else float(distinct.sum())
@@ -118,7 +114,8 @@ def from_miles(data: Any, *, group_size: int | None = None, channels: Iterable[C
         items = list(_flattened(data))
         channels = with_routing(channels, (field(item, _ROUTES) for item in items))
         read = {*_FIELDS.split(), *_channel_keys(channels)}
-        left = [k for item in items for k, value in fields_of(item).items() if k not in read and holds_something(value)]
+        fields = (item if isinstance(item, Mapping) else getattr(item, "__dict__", {}) for item in items)
+        left = [key for own in fields for key in own.keys() - read if holds_something(own[key])]
     samples = collect(lambda item: _sample(item, channels), items, channels)
     warn(unread(left, DECLARE_OR_REMOVE))
     if isinstance(data, Mapping) and ADVANTAGES.name not in data and any(map(_has_two_rewards, items)):

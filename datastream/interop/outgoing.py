@@ -1,6 +1,6 @@
 """What every export starts from: samples with nothing left implicit, since no other system shares our defaults."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from datastream.sample.values import naming_sample
 from datastream.store.mixture import Mixture, as_samples
 
 
-class Spelled(NamedTuple):
+class ExportRow(NamedTuple):
     """A sample whose channels have a value for each token, and whose mask is 1 exactly on its targets."""
 
     sample: Sample
@@ -29,6 +29,9 @@ class Spelled(NamedTuple):
     """The number of its rollout's first sample."""
     group: int
     """The number of its group's first sample."""
+
+    def covered(self, channel: Channel) -> NDArray[Any]:
+        return self.values[channel.name][self.prompt_length if channel.span == "response" else 0 :]
 
     def on_targets(self, name: str) -> NDArray[Any]:
         return np.asarray(self.values[name][self.values[LOSS_MASK.name] == 1])
@@ -46,23 +49,22 @@ class Spelled(NamedTuple):
         return isinstance(self.sample.metadata, dict) and self.sample.metadata.get("rejected") is True
 
 
-def spell_out(data: Any) -> tuple[list[Spelled], list[Channel]]:
+def export_rows(data: Any) -> tuple[list[ExportRow], list[Channel]]:
     """Return the samples, and the channels that they all have now: the mask, and each that any of them sets."""
     if isinstance(data, Mixture) and data.weights is not None:
         warn(["the mixture's weights are not exported: each sample of each source is there once."], depth=2)
     samples = Samples(as_samples(data))
-    for number in samples.image_spans().sample[:1]:
-        raise SampleError(
-            f"sample {number} has images, which this export would lose. Use `datastream export --labels`."
-        )
+    with_images = samples.image_spans().sample
+    if len(with_images):
+        raise SampleError(f"sample {with_images[0]} has images, which would be lost. Use `datastream export --labels`.")
     channels = list(merge_channels([LOSS_MASK], (c for c in samples.channels if c.name in samples.schema.names)))
     rollouts, groups = (numbers.tolist() for numbers in grouping_of(samples))
-    spelled = []
+    rows = []
     for number, sample in enumerate(samples):
         with naming_sample(number):
             prompt_length = int(first_possible_target(len(sample.tokens) - sample.response_length))
-            spelled.append(Spelled(sample, prompt_length, _values(sample, channels), rollouts[number], groups[number]))
-    return spelled, channels
+            rows.append(ExportRow(sample, prompt_length, _values(sample, channels), rollouts[number], groups[number]))
+    return rows, channels
 
 
 def _values(sample: Sample, channels: list[Channel]) -> dict[str, NDArray[Any]]:
@@ -80,13 +82,13 @@ def _values(sample: Sample, channels: list[Channel]) -> dict[str, NDArray[Any]]:
     return values
 
 
-def rewards_of(spelled: list[Spelled], key: str | None) -> list[float] | None:
+def rewards_of(rows: list[ExportRow], key: str | None) -> list[float] | None:
     """Return each sample's reward, or else its rollout's. The result is None if no sample has one."""
-    last = {row.rollout: row.sample.reward for row in spelled if row.sample.reward is not None}
+    last = {row.rollout: row.sample.reward for row in rows if row.sample.reward is not None}
     if not last:
         return None
     rewards = []
-    for number, row in enumerate(spelled):
+    for number, row in enumerate(rows):
         reward = last.get(row.rollout) if row.sample.reward is None else row.sample.reward
         is_unscored = reward is None and row.sample.status in UNTRAINED_STATUSES
         with naming_sample(number):
@@ -94,20 +96,6 @@ def rewards_of(spelled: list[Spelled], key: str | None) -> list[float] | None:
     return rewards
 
 
-def distinct_names(named: Iterable[tuple[str | None, object]]) -> list[str | None]:
-    """Return the names, with a suffix where one has been taken by another thing than that which it is paired with."""
-    pairs = list(named)
-    owners: dict[str, object] = {}
-    names: dict[tuple[str | None, object], str] = {}
-    for number, (given, thing) in enumerate(pairs):
-        if given is not None and (given, thing) not in names:
-            name = given
-            while owners.setdefault(name, thing) != thing:
-                name = f"{name}#{number}"
-            names[given, thing] = name
-    return [names.get(pair) for pair in pairs]
-
-
-def unread_weights(spelled: list[Spelled], system: str) -> Iterator[str]:
-    if any(row.is_weighted for row in spelled):
+def unread_weights(rows: list[ExportRow], system: str) -> Iterator[str]:
+    if any(row.is_weighted for row in rows):
         yield f"{system}'s own losses do not read loss_weights. They are exported, but only your loss can apply them."

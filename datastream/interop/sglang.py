@@ -5,13 +5,7 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from datastream.errors import SampleError
-from datastream.interop.completions import (
-    check_one_rollout,
-    choice_samples,
-    completion_sample,
-    unread_signal,
-    versions_in,
-)
+from datastream.interop import completions
 from datastream.interop.differences import warn
 from datastream.interop.incoming import field, required
 from datastream.sample.sample import Sample
@@ -30,14 +24,14 @@ def from_sglang(response: Any, prompt_tokens: ArrayLike | None = None, **records
     """
     outputs = response if isinstance(response, list) else [response]
     if field(response, "choices") is not None:
-        samples = choice_samples(response, prompt_tokens, records)
+        samples = completions.choice_samples(response, prompt_tokens, records)
     else:
-        check_one_rollout(len(outputs), records)
+        completions.check_one_rollout(len(outputs), records)
         samples = []
         for number, output in enumerate(outputs):
             with naming_sample(number):
                 samples.append(_generated(output, field(output, "prompt_token_ids") or prompt_tokens, records))
-    warn(unread_signal(outputs))
+    warn(completions.unread_signal(outputs))
     return samples
 
 
@@ -45,7 +39,8 @@ def _generated(output: Any, prompt: Any, records: dict[str, Any]) -> Sample:
     info = required(output, "meta_info", fix="Pass a whole response that is not an error.")
     if prompt is None:
         raise SampleError("the response has no prompt_token_ids. Pass the request's input_ids as prompt_tokens.")
-    if (entries := field(info, "output_token_logprobs")) is not None:  # each is [log-prob, id, text]
+    entries = field(info, "output_token_logprobs")  # each is [log-prob, id, text]
+    if entries is not None:
         log_probs, tokens = [entry[0] for entry in entries], [entry[1] for entry in entries]
     else:
         log_probs, tokens = None, required(output, "output_ids", fix='Ask for "return_logprob": true.')
@@ -56,4 +51,4 @@ def _generated(output: Any, prompt: Any, records: dict[str, Any]) -> Sample:
                 "Pass the very ids that it was given, and a response that was not streamed."
             )
     finish = field(field(info, "finish_reason"), "type")
-    return completion_sample(prompt, tokens, log_probs, finish, versions_in(info), records)
+    return completions.completion_sample(prompt, tokens, log_probs, finish, completions.versions_in(info), records)

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datastream.errors import ConfigError, SampleError, check_choice
-from datastream.interop.differences import some_samples, warn
+from datastream.interop.differences import about_samples, warn
 from datastream.interop.incoming import collect, field, required, sample_of
-from datastream.interop.outgoing import Spelled, spell_out
+from datastream.interop.outgoing import ExportRow, export_rows
 from datastream.sample.channel import ADVANTAGES, LOSS_MASK, LOSS_WEIGHTS
 from datastream.sample.sample import Sample
 from datastream.sample.samples import Samples
@@ -38,48 +38,50 @@ def to_tinker(samples: Any, loss_fn: str | None = None) -> list[Any]:
         tinker = import_module("tinker")
     except ImportError:
         raise ConfigError("to_tinker makes objects of the package tinker. Run `pip install tinker`.") from None
-    spelled, channels = spell_out(samples)
+    rows, channels = export_rows(samples)
     if loss_fn is not None:
         check_choice("loss_fn", loss_fn, _LOSSES)
     supervised = ADVANTAGES not in channels if loss_fn is None else loss_fn == "cross_entropy"
     data = []
-    for number, row in enumerate(spelled):
+    for number, row in enumerate(rows):
         with naming_sample(number):
             inputs = {key: tinker.TensorData.from_numpy(v[1:]) for key, v in _loss_inputs(row, supervised).items()}
         model_input = tinker.ModelInput.from_ints(row.sample.tokens[:-1].tolist())
         data.append(tinker.Datum(model_input=model_input, loss_fn_inputs=inputs))
-    warn(_differences(spelled, "cross_entropy" if supervised else loss_fn))
+    warn(_differences(rows, "cross_entropy" if supervised else loss_fn))
     return data
 
 
-def _differences(spelled: list[Spelled], loss_fn: str | None) -> Iterator[str]:
-    if loss_fn == "cross_entropy" and (found := some_samples(row.is_rejected for row in spelled)):
-        yield f"{found} are rejected answers, and Tinker's cross_entropy teaches the model to give them."
-    if loss_fn == "dro" and (found := some_samples(map(_is_masked_or_weighted, spelled))):
-        yield (
-            f"{found} have prompt tokens, masked tokens or loss_weights. Tinker's dro takes no mask, so its penalty "
-            "pulls every token at full weight towards its value in logprobs, which is 0 on a prompt."
+def _differences(rows: list[ExportRow], loss_fn: str | None) -> Iterator[str]:
+    if loss_fn == "cross_entropy":
+        rejected = (row.is_rejected for row in rows)
+        yield from about_samples(rejected, "are rejected answers, which Tinker's cross_entropy teaches the model.")
+    if loss_fn == "dro":
+        yield from about_samples(
+            map(_is_masked_or_weighted, rows),
+            "have prompt tokens, masked tokens or loss_weights. Tinker's dro takes no mask, so its penalty "
+            "pulls every token at full weight towards its value in logprobs, which is 0 on a prompt.",
         )
-    if loss_fn == "ppo" and (found := some_samples(map(_has_negative_weight, spelled))):
-        yield f"{found} have negative loss_weights. Folded into advantages, they make Tinker's ppo clip the other side."
-    if loss_fn == "ppo" and (found := some_samples(map(_has_other_old_log_probs, spelled))):
-        yield f"{found} have old_log_probs, but Tinker's ppo will take its ratio against their rollout_log_probs."
+    if loss_fn == "ppo":
+        negative, other = map(_has_negative_weight, rows), map(_has_other_old_log_probs, rows)
+        yield from about_samples(negative, "have negative loss_weights, which make Tinker's ppo clip the other side.")
+        yield from about_samples(other, "have old_log_probs, but Tinker's ppo compares with their rollout_log_probs.")
 
 
-def _is_masked_or_weighted(row: Spelled) -> bool:
+def _is_masked_or_weighted(row: ExportRow) -> bool:
     return row.is_weighted or not row.values[LOSS_MASK.name][1:].all()
 
 
-def _has_negative_weight(row: Spelled) -> bool:
+def _has_negative_weight(row: ExportRow) -> bool:
     return row.is_weighted and bool((row.on_targets(LOSS_WEIGHTS.name) < 0).any())
 
 
-def _has_other_old_log_probs(row: Spelled) -> bool:
+def _has_other_old_log_probs(row: ExportRow) -> bool:
     old = "old_log_probs"
     return old in row.values and not np.array_equal(row.on_targets(old), row.on_targets("rollout_log_probs"))
 
 
-def _loss_inputs(row: Spelled, supervised: bool) -> dict[str, NDArray[Any]]:
+def _loss_inputs(row: ExportRow, supervised: bool) -> dict[str, NDArray[Any]]:
     if len(row.sample.tokens) < 2:
         raise SampleError("it has only one token, so a Datum would have no input. Leave it out.")
     targets = {"target_tokens": row.sample.tokens.astype(np.int64)}
@@ -87,8 +89,9 @@ def _loss_inputs(row: Spelled, supervised: bool) -> dict[str, NDArray[Any]]:
     weights = mask * row.values.get(LOSS_WEIGHTS.name, 1)
     if supervised:
         return targets | {"weights": weights}
-    for name in sorted({ADVANTAGES.name, "rollout_log_probs"} - row.values.keys()):
-        raise SampleError(f"{name} is unset, but Tinker's policy losses need it.")
+    for name in (ADVANTAGES.name, "rollout_log_probs"):
+        if name not in row.values:
+            raise SampleError(f"{name} is unset, but Tinker's policy losses need it.")
     # Those losses take no mask and no weights, but scale with the advantage.
     advantages = weights * row.values[ADVANTAGES.name]
     return targets | {"logprobs": row.values["rollout_log_probs"], "advantages": advantages}
@@ -97,13 +100,8 @@ def _loss_inputs(row: Spelled, supervised: bool) -> dict[str, NDArray[Any]]:
 def from_tinker(data: Iterable[Any]) -> Samples:
     """Return the samples in a list of `Datum`, or of their JSON. A response starts at its first token with signal."""
     samples = collect(_sample, data)
-    if found := some_samples(map(_has_masked_signal, samples)):
-        warn(
-            [
-                f"{found} have weights or advantages where mask is 0. "
-                "Tinker's losses train those tokens, and datastream's do not."
-            ]
-        )
+    statement = "have weights or advantages where mask is 0. Tinker trains those tokens, and datastream does not."
+    warn(about_samples(map(_has_masked_signal, samples), statement))
     return samples
 
 
@@ -119,7 +117,9 @@ def _sample(datum: Any) -> Sample:
     required(given, "target_tokens", fix="Without them the last token is unknown.")
     arrays = {key: _vector(key, tensor, len(inputs)) for key, tensor in given.items()}
     targets = arrays.pop("target_tokens")
-    for place in np.flatnonzero(targets[:-1] != inputs[1:])[:1]:
+    differs = targets[:-1] != inputs[1:]
+    if differs.any():
+        place = differs.argmax()
         raise SampleError(
             f"target_tokens[{place}] is {targets[place]}, but the next input is {inputs[place + 1]}. "
             "A sample can only train on its own tokens."

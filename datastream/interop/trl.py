@@ -1,18 +1,21 @@
 """To and from the tokenized `datasets` rows that TRL's trainers take."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from datastream.errors import SampleError, check_choice
-from datastream.interop.differences import some_samples, warn
-from datastream.interop.outgoing import Spelled, spell_out, unread_weights
-from datastream.interop.trl_pairs import pair_columns
+from datastream.interop.differences import about_samples, warn
+from datastream.interop.outgoing import ExportRow, export_rows, rewards_of, unread_weights
 from datastream.sample.channel import ADVANTAGES, LOSS_MASK, TOKENS, Channel
 from datastream.sample.chunk import Column
+from datastream.sample.records import UNTRAINED_STATUSES
 from datastream.sample.samples import Samples
+from datastream.sample.values import naming_sample
 from datastream.store.importing.hf import IGNORE_INDEX, hf_batches, is_hf_dataset
 
 if TYPE_CHECKING:
@@ -24,6 +27,7 @@ Trainer = Literal["sft", "reward", "dpo"]
 
 _ROWS_AT_ONCE = 1024
 _DEFAULT_MAX_LENGTH = 1024  # of each of these trainers
+_FIX = "`datastream convert --preference both` makes pairs."
 
 
 def to_trl(samples: Any, *, trainer: Trainer = "sft", reward_key: str | None = None) -> "datasets.Dataset":
@@ -37,46 +41,96 @@ def to_trl(samples: Any, *, trainer: Trainer = "sft", reward_key: str | None = N
     import datasets
 
     check_choice("trainer", trainer, get_args(Trainer))
-    spelled, channels = spell_out(samples)
+    rows, channels = export_rows(samples)
     if trainer == "sft":
-        columns = _sample_columns(spelled, channels)
+        columns = _sample_columns(rows, channels)
     else:
-        columns = {name: _lists(rows, TOKENS) for name, rows in pair_columns(spelled, trainer, reward_key).items()}
-    warn(_differences(spelled, trainer))
+        columns = {name: _lists(ids, TOKENS) for name, ids in _pair_columns(rows, trainer, reward_key).items()}
+    warn(_differences(rows, trainer))
     return datasets.Dataset(pa.table(columns))
 
 
-def _sample_columns(spelled: list[Spelled], channels: list[Channel]) -> dict[str, Any]:
-    labels = [np.where(row.values[LOSS_MASK.name], row.sample.tokens, IGNORE_INDEX) for row in spelled]
-    columns = {"input_ids": _lists([row.sample.tokens for row in spelled], TOKENS), "labels": _lists(labels, TOKENS)}
-    columns |= {c.name: _lists([row.values[c.name] for row in spelled], c) for c in channels if c != LOSS_MASK}
+def _sample_columns(rows: list[ExportRow], channels: list[Channel]) -> dict[str, Any]:
+    labels = [np.where(row.values[LOSS_MASK.name], row.sample.tokens, IGNORE_INDEX) for row in rows]
+    columns = {"input_ids": _lists([row.sample.tokens for row in rows], TOKENS), "labels": _lists(labels, TOKENS)}
+    columns |= {c.name: _lists([row.values[c.name] for row in rows], c) for c in channels if c != LOSS_MASK}
     return columns
 
 
-def _differences(spelled: list[Spelled], trainer: Trainer) -> Iterator[str]:
-    if trainer == "sft":
-        yield from unread_weights(spelled, "TRL")
-        yield from _imitation(spelled)
-    elif found := some_samples(row.is_weighted for row in spelled):
-        yield f"{found} have loss_weights, for which TRL's pairs have no place. Every pair counts alike."
-    if found := some_samples(len(row.sample.tokens) > _DEFAULT_MAX_LENGTH for row in spelled):
-        yield (
-            f"{found} have over {_DEFAULT_MAX_LENGTH:,} tokens, and by default TRL "
-            f"{'drops their pairs' if trainer == 'reward' else 'cuts them there'}. Give its config max_length=None."
+def _pair_columns(rows: list[ExportRow], trainer: str, reward_key: str | None) -> dict[str, list[NDArray[Any]]]:
+    """Return the columns of one row for each group, which must be two samples with different rewards."""
+    rewards = rewards_of(rows, reward_key) or [0.0] * len(rows)
+    groups = defaultdict(list)
+    for number, row in enumerate(rows):
+        groups[row.group].append(number)
+    names = ["chosen_ids", "rejected_ids", "prompt_ids"] if trainer == "dpo" else ["chosen_ids", "rejected_ids"]
+    pairs = []
+    for first, numbers in groups.items():
+        with naming_sample(first):
+            pair = [rows[number] for number in sorted(numbers, key=rewards.__getitem__, reverse=True)]
+            _check_pair(pair, {rewards[number] for number in numbers})
+            pairs.append(_answers_and_prompt(*pair) if trainer == "dpo" else [row.sample.tokens for row in pair])
+    return {name: [pair[place] for pair in pairs] for place, name in enumerate(names)}
+
+
+def _check_pair(group: list[ExportRow], rewards: set[float]) -> None:
+    rollouts = len({row.rollout for row in group})
+    if (len(group), rollouts) != (2, 2):
+        raise SampleError(
+            f"its group has {len(group)} samples in {rollouts} rollouts, but a pair is two rollouts of one sample "
+            f"each. {_FIX}"
         )
+    if len(rewards) == 1:
+        raise SampleError(f"neither sample of its group has a higher reward than the other. {_FIX}")
+    if any(row.sample.status in UNTRAINED_STATUSES for row in group):
+        raise SampleError("its group has an aborted or failed sample, which TRL would train on. Leave the pair out.")
 
 
-def _imitation(spelled: list[Spelled]) -> Iterator[str]:
-    scored = [row for row in spelled if row.has_targets and row.sample.reward is not None]
+def _answers_and_prompt(chosen: ExportRow, rejected: ExportRow) -> list[NDArray[Any]]:
+    """An answer is the last run of targets. Earlier ones must be in both samples, where they cancel in DPO."""
+    answers, prompts = [], []
+    for row in (chosen, rejected):
+        if not row.has_targets:
+            raise SampleError("its group has a sample with no trained token for DPO to compare. Leave the pair out.")
+        mask = row.values[LOSS_MASK.name]
+        stop = np.flatnonzero(mask)[-1] + 1
+        start = np.flatnonzero(mask[:stop] == 0)[-1] + 1
+        answers.append(row.sample.tokens[start:stop])
+        prompts.append([row.sample.tokens[:start], mask[:start]])
+    if not np.array_equal(prompts[0], prompts[1]):
+        raise SampleError(
+            "the two samples of its group differ before their last answer. TRL's DPO takes one prompt and "
+            "trains every token after it, so it cannot mask a tool's output or a user's turn there."
+        )
+    return [*answers, prompts[0][0]]
+
+
+def _differences(rows: list[ExportRow], trainer: Trainer) -> Iterator[str]:
+    if trainer == "sft":
+        yield from unread_weights(rows, "TRL")
+        yield from _imitation(rows)
+    else:
+        weighted = (row.is_weighted for row in rows)
+        yield from about_samples(weighted, "have loss_weights, which TRL's pairs lack. Every pair counts alike.")
+    fate = "drops their pairs" if trainer == "reward" else "cuts them there"
+    yield from about_samples(
+        (len(row.sample.tokens) > _DEFAULT_MAX_LENGTH for row in rows),
+        f"have over {_DEFAULT_MAX_LENGTH:,} tokens, and by default TRL {fate}. Give its config max_length=None.",
+    )
+
+
+def _imitation(rows: list[ExportRow]) -> Iterator[str]:
+    scored = [row for row in rows if row.has_targets and row.sample.reward is not None]
     last = {row.rollout: row for row in scored}.values()
     any_reward = {row.group: row.sample.reward for row in last}
     ranked = {row.group for row in last if row.sample.reward != any_reward[row.group]}
-    if spelled and ADVANTAGES.name in spelled[0].values:
+    if rows and ADVANTAGES.name in rows[0].values:
         yield "TRL's SFTTrainer does not read advantages. It imitates every answer, even with a negative advantage."
-    elif found := some_samples(row.is_rejected or row.group in ranked for row in spelled):
-        yield (
-            f"{found} are ranked answers, and TRL's SFTTrainer imitates the worse as much as the better. For pairs, "
-            'pass trainer="dpo" or trainer="reward".'
+    else:
+        yield from about_samples(
+            (row.is_rejected or row.group in ranked for row in rows),
+            "are ranked answers, and TRL's SFTTrainer imitates the worse as much as the better. For pairs, "
+            'pass trainer="dpo" or trainer="reward".',
         )
 
 
@@ -94,7 +148,8 @@ def from_trl(rows: Any, *, channels: Iterable[Channel] = ()) -> Samples:
 
     channels = list(channels)
     if not is_hf_dataset(rows):
-        if not (rows := list(rows)):
+        rows = list(rows)
+        if not rows:
             return Samples((), channels)
         try:
             # As one struct, since `Dataset.from_list` would keep only the keys of the first row.

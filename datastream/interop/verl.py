@@ -1,5 +1,6 @@
 """To and from verl's batches, in which prompts are padded on the left and responses on the right."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datastream.errors import ConfigError, SampleError, check_count
-from datastream.interop.differences import holds_something, some_samples, unread, warn
+from datastream.interop.differences import about_samples, holds_something, unread, warn
 from datastream.interop.incoming import (
     DECLARE_OR_REMOVE,
     ROUTED_EXPERTS,
@@ -18,9 +19,10 @@ from datastream.interop.incoming import (
     sample_of,
     with_routing,
 )
-from datastream.interop.outgoing import distinct_names, rewards_of, spell_out, unread_weights
-from datastream.interop.verl_groups import other_advantages, uids
-from datastream.sample.channel import LOSS_MASK, Channel
+from datastream.interop.outgoing import ExportRow, export_rows, rewards_of, unread_weights
+from datastream.rollout.advantages import group_advantages
+from datastream.sample.channel import ADVANTAGES, LOSS_MASK, Channel
+from datastream.sample.records import UNTRAINED_STATUSES
 from datastream.sample.sample import Sample
 from datastream.sample.samples import Samples
 from datastream.sample.values import as_numbers
@@ -32,6 +34,7 @@ _TEACHER = "teacher_log_probs"
 _ALWAYS_READ = {"input_ids", "attention_mask", "responses", "uid", "rollout_id", "multi_modal_inputs"}
 _REPEATED = {"prompts", "position_ids"}
 _REWARDS = ("token_level_scores", "rm_scores", "token_level_rewards")
+_EPSILON = 1e-6  # what verl adds to a standard deviation
 _FIX = "Pass a DataProto, or a dictionary, with input_ids, attention_mask and responses."
 
 
@@ -47,35 +50,35 @@ def to_verl(
     import torch
 
     check_count("pad_token_id", pad_token_id, 0)
-    spelled, channels = spell_out(samples)
-    prompts = np.array([row.prompt_length for row in spelled], int)
-    responses = np.array([len(row.sample.tokens) for row in spelled], int) - prompts
+    rows, channels = export_rows(samples)
+    prompts = np.array([row.prompt_length for row in rows], int)
+    responses = np.array([len(row.sample.tokens) for row in rows], int) - prompts
     left, right = _width("prompt", prompts, prompt_length), _width("response", responses, response_length)
     columns = np.arange(left + right) - left
     real = (columns >= -prompts[:, None]) & (columns < responses[:, None])
 
-    def padded(rows: list[NDArray[Any]], fill: float, dtype: Any, shape: tuple[int, ...] = ()) -> NDArray[Any]:
+    def padded(values: list[NDArray[Any]], fill: float, dtype: Any, shape: tuple[int, ...] = ()) -> NDArray[Any]:
         array = np.full((*real.shape, *shape), fill, dtype)
-        array[real] = np.concatenate([np.empty((0, *shape), dtype), *rows])
+        array[real] = np.concatenate([np.empty((0, *shape), dtype), *values])
         return array
 
-    ids = padded([row.sample.tokens for row in spelled], pad_token_id, np.int64)
+    ids = padded([row.sample.tokens for row in rows], pad_token_id, np.int64)
     arrays = {"input_ids": ids, "prompts": ids[:, :left], "responses": ids[:, left:]}
     arrays |= {"attention_mask": real.astype(np.int64), "position_ids": (real.cumsum(1) - 1).clip(0)}
     for c in channels:
-        array = padded(
-            [row.values[c.name] for row in spelled], c.fill, np.int64 if c == LOSS_MASK else c.dtype, c.shape
-        )
+        dtype = np.int64 if c == LOSS_MASK else c.dtype
+        array = padded([row.values[c.name] for row in rows], c.fill, dtype, c.shape)
         arrays[_KEYS.get(c.name, c.name)] = array[:, left:] if c.span == "response" else array
         if c.name == _TEACHER:  # verl's lie one place earlier: at the token that predicts them
             arrays["teacher_logprobs"] = np.roll(array, -1, axis=1)[..., None]
             arrays["teacher_ids"] = np.roll(ids, -1, axis=1)[..., None]
-    if (rewards := rewards_of(spelled, reward_key)) is not None:
-        arrays["rm_scores"] = arrays["token_level_scores"] = scores = np.zeros((len(spelled), right), np.float32)
-        scores[np.arange(len(spelled)), (responses - 1).clip(0)] = rewards
-    groups = uids(spelled)
-    rollouts = distinct_names((row.sample.rollout_id, row.rollout) for row in spelled)
-    warn([*unread_weights(spelled, "verl"), *other_advantages(spelled, groups, rewards)])
+    rewards = rewards_of(rows, reward_key)
+    if rewards is not None:
+        arrays["rm_scores"] = arrays["token_level_scores"] = scores = np.zeros((len(rows), right), np.float32)
+        scores[np.arange(len(rows)), (responses - 1).clip(0)] = rewards
+    groups = _uids(rows)
+    rollouts = _distinct_names([(row.sample.rollout_id, row.rollout) for row in rows])
+    warn([*unread_weights(rows, "verl"), *_other_advantages(rows, groups, rewards)])
     records = {"uid": np.array(groups, object), "rollout_id": np.array(rollouts, object)}
     return {key: torch.tensor(array) for key, array in arrays.items()} | records
 
@@ -87,6 +90,87 @@ def _width(part: str, lengths: NDArray[Any], given: int | None) -> int:
         if given < longest:
             raise ConfigError(f"{part}_length is {given}, but sample {lengths.argmax()} needs {longest}.")
     return given or longest
+
+
+def _uids(rows: list[ExportRow]) -> list[str | None]:
+    """Name each sample's group. An aborted or failed sample gets one of its own, which keeps it out of the baseline."""
+    named = []
+    for number, row in enumerate(rows):
+        sample = row.sample
+        if sample.status in UNTRAINED_STATUSES:
+            name, owner = f"{sample.status}-{number}", ("sample", number)
+        else:
+            name = f"ungrouped-{row.rollout}" if sample.group_id is None else sample.group_id
+            owner = ("group", row.group)
+        named.append((f"{sample.adapter.tenant}/{name}" if sample.adapter else name, owner))
+    return _distinct_names(named)
+
+
+def _other_advantages(rows: list[ExportRow], uids: list[str | None], rewards: list[float] | None) -> Iterator[str]:
+    """Say which samples verl's GRPO will give other advantages than they have, or than `group_advantages` gives."""
+    if rows and ADVANTAGES.name in rows[0].values:
+        wanted = [row.on_targets(ADVANTAGES.name) for row in rows]
+    elif rewards is not None:
+        wanted = _centred_by_rollout(rows, rewards)
+    else:
+        return
+    scores, groups = np.array(rewards or [0.0] * len(rows)), defaultdict(list)
+    for number, uid in enumerate(uids):
+        groups[uid].append(number)
+    differs = np.zeros(len(rows), bool)
+    for members in groups.values():
+        ours = np.concatenate([wanted[n] for n in members])
+        theirs = (np.repeat(form, [len(wanted[n]) for n in members]) for form in _grpo(scores[members]))
+        differs[members] = not any(np.allclose(ours, form, rtol=1e-4, atol=1e-6) for form in theirs)
+    if differs.any():
+        yield from about_samples(
+            differs,
+            "are in groups to which verl's trainer will give other advantages. It computes them from the "
+            f"scores, and {_cause(rows, groups[uids[differs.argmax()]])}. To keep yours, set advantages and pass "
+            "the batch straight to its actor's update.",
+        )
+
+
+def _grpo(scores: NDArray[np.float64]) -> list[NDArray[np.float64]]:
+    """Return verl's advantages, at each scale that it or `group_advantages` can be set to give them."""
+    if len(scores) == 1:
+        return [scores]
+    centred = scores - scores.mean()
+    return [centred / scale for scale in (1, scores.std(ddof=1) + _EPSILON, scores.std() or 1)]
+
+
+def _centred_by_rollout(rows: list[ExportRow], rewards: list[float]) -> list[NDArray[Any]]:
+    stand_ins = (
+        Sample([0, 0], 1, reward=reward, group_id=str(row.group), rollout_id=str(row.rollout), status=row.sample.status)
+        for row, reward in zip(rows, rewards, strict=True)
+    )
+    centred = group_advantages(stand_ins, normalize=False)
+    # Without a group there is no baseline to keep.
+    return [
+        np.full(int(row.has_targets), reward if row.sample.group_id is None else stand_in.advantages)
+        for row, reward, stand_in in zip(rows, rewards, centred, strict=True)
+    ]
+
+
+def _cause(rows: list[ExportRow], members: list[int]) -> str:
+    if len({rows[n].rollout for n in members}) < len(members):
+        return "its GRPO counts a rollout in the baseline once for each of its samples"
+    if len(members) == 1:
+        return "its GRPO gives a sample that is alone in its group its whole reward"
+    return "overwrites the advantages that the batch has"
+
+
+def _distinct_names(pairs: list[tuple[str | None, object]]) -> list[str | None]:
+    """Return the name in each pair of a name and its owner, with a suffix if an earlier owner has taken it."""
+    owners: dict[str, object] = {}
+    names: dict[tuple[str | None, object], str] = {}
+    for number, (given, owner) in enumerate(pairs):
+        if given is not None and (given, owner) not in names:
+            name = given
+            while owners.setdefault(name, owner) != owner:
+                name = f"{name}#{number}"
+            names[given, owner] = name
+    return [names.get(pair) for pair in pairs]
 
 
 def from_verl(data: Any, *, channels: Iterable[Channel] = ()) -> Samples:
@@ -103,13 +187,16 @@ def from_verl(data: Any, *, channels: Iterable[Channel] = ()) -> Samples:
     channels = with_routing(channels, data.get(ROUTED_EXPERTS, ()))
     read, used = {}, _ALWAYS_READ | _REPEATED
     for channel in channels:
-        if (key := _KEYS.get(channel.name, channel.name)) in data:
+        key = _KEYS.get(channel.name, channel.name)
+        if key in data:
             kept = real[:, left:] if channel.span == "response" else real
             read[channel.name] = _padded(data, key, (*kept.shape, *channel.shape)), kept
             used.add(key)
-    if (teacher := _teacher_log_probs(data, ids, real, left)) is not None:
+    teacher = _teacher_log_probs(data, ids, real, left)
+    if teacher is not None:
         own, kept = read.setdefault(_TEACHER, (teacher, real[:, left:]))
-        used |= {"teacher_logprobs", "teacher_ids"} if np.array_equal(own[kept], teacher[kept]) else set()
+        if np.array_equal(own[kept], teacher[kept]):
+            used |= {"teacher_logprobs", "teacher_ids"}
     scores = {key: _padded(data, key, responses.shape) for key in _REWARDS if key in data}
     first = next(iter(scores.values()), None)
     used |= {key for key, array in scores.items() if first is not None and np.array_equal(array, first)}
@@ -127,7 +214,8 @@ def from_verl(data: Any, *, channels: Iterable[Channel] = ()) -> Samples:
 
     samples = collect(sample, range(len(ids)), channels)
     warn(unread((key for key, value in data.items() if key not in used and holds_something(value)), DECLARE_OR_REMOVE))
-    warn(() if first is None else _summed_rewards(first))
+    if first is not None:
+        warn(about_samples(np.count_nonzero(first, axis=1) > 1, "have scores on several tokens, and get their sum."))
     return samples
 
 
@@ -146,11 +234,6 @@ def _teacher_log_probs(data: Mapping[str, Any], ids: NDArray[Any], real: NDArray
     if "teacher_ids" in data and not np.array_equal(at_their_tokens("teacher_ids"), responses):
         return None
     return at_their_tokens("teacher_logprobs")
-
-
-def _summed_rewards(scores: NDArray[Any]) -> Iterator[str]:
-    if found := some_samples(np.count_nonzero(scores, axis=1) > 1):
-        yield f"{found} have scores on several tokens. A sample has one reward, so it gets their sum."
 
 
 def _padded(data: Mapping[str, Any], key: str, shape: tuple[int, ...] | None = None) -> NDArray[Any]:

@@ -3,13 +3,7 @@
 from typing import Any
 
 from datastream.errors import SampleError
-from datastream.interop.completions import (
-    check_one_rollout,
-    choice_samples,
-    completion_sample,
-    unread_signal,
-    versions_in,
-)
+from datastream.interop import completions
 from datastream.interop.differences import warn
 from datastream.interop.incoming import field, required
 from datastream.sample.sample import Sample
@@ -31,20 +25,24 @@ def from_vllm(response: Any, **records: Any) -> list[Sample]:
     if isinstance(response, list):
         raise SampleError("the response is a list. Convert each request's output by itself, with its own group_id.")
     outputs = field(response, "outputs")
-    samples = choice_samples(response, None, records) if outputs is None else _generated(response, outputs, records)
-    warn(unread_signal([response]))
+    if outputs is None:
+        samples = completions.choice_samples(response, None, records)
+    else:
+        samples = _generated(response, outputs, records)
+    warn(completions.unread_signal([response]))
     return samples
 
 
 def _generated(response: Any, outputs: Any, records: dict[str, Any]) -> list[Sample]:
     prompt = required(response, "prompt_token_ids", fix="A prompt of embeddings cannot be a sample.")
-    check_one_rollout(len(outputs), records)
+    completions.check_one_rollout(len(outputs), records)
     samples = []
     for number, output in enumerate(outputs):
         with naming_sample(number):
             tokens, finish = required(output, "token_ids", fix="Pass a RequestOutput."), field(output, "finish_reason")
             log_probs = _sampled_log_probs(tokens, field(output, "logprobs"))
-            samples.append(completion_sample(prompt, tokens, log_probs, finish, versions_in(output), records))
+            versions = completions.versions_in(output)
+            samples.append(completions.completion_sample(prompt, tokens, log_probs, finish, versions, records))
     return samples
 
 
