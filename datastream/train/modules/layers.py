@@ -20,6 +20,7 @@ _FEED_FORWARD = re.compile("(MLP|Mlp|Experts|FeedForward|FFN)$")
 
 
 def body_of(model: Any) -> Any:
+    """Return the part of a model that holds its decoder layers."""
     return model.get_decoder() if hasattr(model, "get_decoder") else model
 
 
@@ -41,8 +42,9 @@ def chosen_layers(body: nn.Module, apply_to: ApplyTo) -> list[nn.Module]:
 
 def expert_weights(module: nn.Module) -> list[str]:
     """Return the names of the module's own stacks of matrices, `[experts, rows, columns]`."""
-    is_experts = type(module).__name__.endswith("Experts")
-    return [name for name, weight in module.named_parameters(recurse=False) if is_experts and weight.ndim == 3]
+    if not type(module).__name__.endswith("Experts"):
+        return []
+    return [name for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3]
 
 
 def matrix_weights(model: Any) -> list[Tensor]:
@@ -50,14 +52,15 @@ def matrix_weights(model: Any) -> list[Tensor]:
     weights = [module.weight for module in model.modules() if isinstance(module, nn.Linear | Conv1D)]
     weights += [getattr(module, name) for module in model.modules() for name in expert_weights(module)]
     named = dict(model.named_parameters())
-    others = {*model.get_input_embeddings().parameters(), *(named[name] for name in kept_in_float32(model, named))}
+    others = set(model.get_input_embeddings().parameters())
+    others.update(named[name] for name in kept_in_float32(model, named))
     return [weight for weight in weights if weight not in others]
 
 
 def kept_in_float32(model: Any, names: Iterable[str]) -> set[str]:
     """Return those of the weights that the model's class never holds in half precision, such as some routers."""
-    pattern = "|".join(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
-    return {name for name in names if pattern and re.search(pattern, name)}
+    patterns = getattr(model, "_keep_in_fp32_modules_strict", None) or ()  # transformers has no public name for it
+    return {name for name in names if any(re.search(pattern, name) for pattern in patterns)}
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
@@ -124,10 +127,13 @@ def _in_bfloat16(block: nn.Module, _: Any, /, *arguments: Any, already_cast: boo
 
 
 def recompute_activations(body: nn.Module, apply_to: ApplyTo) -> None:
+    """Let the chosen layers keep only their inputs, and run again in the backward pass."""
     for layer in chosen_layers(body, apply_to):
         wrap_forward(layer, _recomputed, body)
 
 
 def _recomputed(_: nn.Module, own_forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     forward = functools.partial(own_forward, **options)
-    return checkpoint(forward, *arguments, use_reentrant=False) if torch.is_grad_enabled() else forward(*arguments)
+    if not torch.is_grad_enabled():
+        return forward(*arguments)
+    return checkpoint(forward, *arguments, use_reentrant=False)

@@ -51,18 +51,23 @@ class Adapters:
         if not self.base_modules:
             self.base_modules = dict(self.model.named_modules(remove_duplicate=False))
             self._base_keys = list(self.model.state_dict())
-        settings, weights = self._saved(config) if config.start_from else (self._settings(config), None)
+        if config.start_from:
+            settings, weights = self._saved(config)
+        else:
+            settings, weights = self._settings(config), None
         replaced = [
             n for n, old in self.refs.items() if n == ref.name or (ref.slot is not None and old.slot == ref.slot)
         ]
         for name in replaced:
             self.remove(name)
         self._take_out()
-        self._inject(key := key_of(ref.name), settings, seed)
+        key = key_of(ref.name)
+        self._inject(key, settings, seed)
         if weights is not None:
             self._fill(key, weights, config)
         holders = (module for module in self.model.modules() if isinstance(module, nn.ModuleDict) and key in module)
-        self.refs[ref.name], self._layers[ref.name] = ref, [(holder, holder[key]) for holder in holders]
+        self.refs[ref.name] = ref
+        self._layers[ref.name] = [(holder, holder[key]) for holder in holders]
         self.activate(ref.name)
         return replaced
 
@@ -80,10 +85,10 @@ class Adapters:
                     self.peft.add_adapter(key, settings)
             except ValueError as error:
                 raise ConfigError(f"peft cannot add this adapter. Check the lora settings. ({error})") from None
-        for name, size in {"num_embeddings": 0, "out_features": 0, "in_features": 1}.items():
-            for module in filter(None, (self.model.get_input_embeddings(), self.model.get_output_embeddings())):
-                if hasattr(module, "token_adapter"):  # peft's wrapper hides the sizes of the module inside
-                    setattr(module, name, module.original_module.weight.shape[size])
+        for end in (self.model.get_input_embeddings(), self.model.get_output_embeddings()):
+            if hasattr(end, "token_adapter"):  # peft's wrapper hides the sizes of the module inside
+                vocabulary, width = end.original_module.weight.shape
+                end.num_embeddings, end.out_features, end.in_features = vocabulary, vocabulary, width
 
     def _settings(self, config: LoraConfig) -> Any:
         chosen = {id(m) for layer in chosen_layers(body_of(self.model), config.apply_to) for m in layer.modules()}
@@ -93,9 +98,12 @@ class Adapters:
         if not linear:
             raise ConfigError(f"lora.apply_to is {config.apply_to!r}, which leaves no linear layer to adapt.")
         experts = [f"{name}.{own}" for name, module in modules.items() for own in expert_weights(module)]
-        for unknown in set(config.modules) - set(kinds):
-            hint = " To adapt their experts, set lora.experts." if experts else ""
-            raise ConfigError(f"lora.modules has {unknown!r}, but the chosen layers have {', '.join(kinds)}.{hint}")
+        unknown = [kind for kind in config.modules if kind not in kinds]
+        if unknown:
+            message = f"lora.modules has {unknown[0]!r}, but the chosen layers have {', '.join(kinds)}."
+            if experts:
+                message += " To adapt their experts, set lora.experts."
+            raise ConfigError(message)
         if config.experts and not experts:
             raise ConfigError("lora.experts is set, but the chosen layers have no stacked experts. Leave it out.")
         targets = {name: m for name, m in linear.items() if name.rpartition(".")[2] in (config.modules or kinds)}
@@ -114,11 +122,12 @@ class Adapters:
         if not tokens:
             return None
         size = self.model.get_input_embeddings().num_embeddings
-        for token in (token for token in tokens if type(token) is not int or not 0 <= token < size):
-            raise ConfigError(
-                f"lora.tokens has {token!r}, but the model's token ids are 0 to {size - 1}. Only the command looks "
-                "up a token's text. For a token that you added, call resize_token_embeddings first."
-            )
+        for token in tokens:
+            if type(token) is not int or not 0 <= token < size:
+                raise ConfigError(
+                    f"lora.tokens has {token!r}, but the model's token ids are 0 to {size - 1}. Only the command looks "
+                    "up a token's text. For a token that you added, call resize_token_embeddings first."
+                )
         ends = [self.model.get_input_embeddings(), self.model.get_output_embeddings()]
         embedding, head = (getattr(module, "original_module", module) for module in ends)
         trained = [embedding] if head.weight is embedding.weight else [embedding, head]  # peft keeps a tie
@@ -159,16 +168,19 @@ class Adapters:
             for path, module in self.base_modules.items()
             if module in inside and (isinstance(module, nn.Linear | Conv1D) or expert_weights(module))
         } - kinds
-        settings, weights = self.peft.peft_config[key], dict(self.model.named_parameters())
-        rows = settings.trainable_token_indices or ()
-        tokens = len(next(iter(rows.values())) if isinstance(rows, dict) else rows)
-        trained = sum(weight.numel() for path, weight in weights.items() if key in path)
-        return (
-            f"rank {settings.r} on {', '.join(sorted(kinds))} in {len(reached)} of {len(layers)} layers"
-            + f", and {tokens:,} of the rows of the embeddings and the head" * bool(tokens)
-            + f"; trains {trained:,} of {sum(weight.numel() for weight in weights.values()):,} parameters"
-            + f"; not adapted: {', '.join(sorted(others))}" * bool(others)
-        )
+        settings = self.peft.peft_config[key]
+        text = f"rank {settings.r} on {', '.join(sorted(kinds))} in {len(reached)} of {len(layers)} layers"
+        rows = settings.trainable_token_indices
+        if isinstance(rows, dict):
+            rows = next(iter(rows.values()))
+        if rows:
+            text += f", and {len(rows):,} of the rows of the embeddings and the head"
+        sizes = {path: weight.numel() for path, weight in self.model.named_parameters()}
+        trained = sum(size for path, size in sizes.items() if key in path)
+        text += f"; trains {trained:,} of {sum(sizes.values()):,} parameters"
+        if others:
+            text += f"; not adapted: {', '.join(sorted(others))}"
+        return text
 
     def base_state(self) -> dict[str, Any]:
         """Return the model's own weights, by the names that they have without adapters."""

@@ -106,8 +106,9 @@ def with_token_ids(lora: LoraConfig | None, tokenizer: Any) -> LoraConfig | None
     if lora is None or not lora.tokens:
         return lora
     ids = {} if tokenizer is None else tokenizer.get_vocab()
-    for token in (token for token in lora.tokens if isinstance(token, str) and token not in ids):
-        raise ConfigError(f"lora.tokens has {token!r}, which is not one token of the model's tokenizer.")
+    for token in lora.tokens:
+        if isinstance(token, str) and token not in ids:
+            raise ConfigError(f"lora.tokens has {token!r}, which is not one token of the model's tokenizer.")
     return msgspec.structs.replace(lora, tokens=tuple(ids.get(token, token) for token in lora.tokens))
 
 

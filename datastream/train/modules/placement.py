@@ -19,8 +19,8 @@ from datastream.train.modules.network import Network
 from datastream.train.ranks import Ranks
 
 
-class Placement:
-    """One model's way to its device. If a rank has the model on the meta device, the first rank sends its weights."""
+class ModelPlacer:
+    """Brings one model to its device. If a rank has it on the meta device, the first rank sends its weights."""
 
     def __init__(self, model: Any, config: TrainConfig, ranks: Ranks) -> None:
         self._model, self._config, self._ranks = model, config, ranks
@@ -34,8 +34,9 @@ class Placement:
         self._is_sent = any(is_empty)
         if self._is_sent:
             self._match_first_rank()
-        moves = config.device or self._is_sent
-        self.device = checked_device(config.device) if moves else model.get_input_embeddings().weight.device
+        self.device: torch.device = model.get_input_embeddings().weight.device
+        if config.device or self._is_sent:
+            self.device = checked_device(config.device)
 
     def _match_first_rank(self) -> None:
         """Give each empty tensor the first rank's dtype, and a place on the CPU that takes no memory."""
@@ -45,14 +46,14 @@ class Placement:
             if [(name, tensor.shape) for name, tensor in named] != [(name, kind[0]) for name, kind in first.items()]:
                 raise ConfigError(
                     f"rank {self._ranks.rank}'s model has other parameter names or shapes than the first rank's. "
-                    "Check that the model's "
-                    "config.json, and its tie_word_embeddings, describe the stored weights."
+                    "Check that the model's config.json, and its tie_word_embeddings, describe the stored weights."
                 )
         for name, tensor in named:
             if tensor.is_meta:
                 empty = placeholder(*first[name])
-                is_parameter = isinstance(tensor, nn.Parameter)
-                torch.utils.swap_tensors(tensor, nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty)
+                if isinstance(tensor, nn.Parameter):
+                    empty = nn.Parameter(empty, tensor.requires_grad)
+                torch.utils.swap_tensors(tensor, empty)
             elif tensor.dtype != first[name][1]:
                 tensor.data = tensor.to(first[name][1])
 
@@ -108,8 +109,12 @@ class Placement:
         else:
             values = tensor.detach().to(self.device)  # before the cast, which would otherwise take host memory
         if self._is_sent:
-            dist.broadcast(values := values.contiguous(), 0)
+            values = values.contiguous()
+            dist.broadcast(values, 0)
         return values.to(dtype) if self._casts and values.is_floating_point() else values
+
+
+Placement = ModelPlacer
 
 
 def _tensors(module: nn.Module) -> list[Tensor]:

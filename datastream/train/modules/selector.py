@@ -24,8 +24,11 @@ def check_selector(apply_to: object) -> None:
 def select_layers(apply_to: ApplyTo, count: int) -> list[int]:
     """Return the chosen indices among `count` layers. A share is rounded down: "85%" of 48 is 0 to 39."""
     check_selector(apply_to)
+    if apply_to == "all":
+        return list(range(count))
     if isinstance(apply_to, str):
-        return list(range(count if apply_to == "all" else count * Fraction(apply_to[:-1]) // 100))
+        percent = Fraction(apply_to.removesuffix("%"))
+        return list(range(count * percent // 100))
     if apply_to and max(apply_to) >= count:
         raise ConfigError(f"apply_to has the layer {max(apply_to)}, but the model's layers are 0 to {count - 1}.")
     return sorted(set(apply_to))

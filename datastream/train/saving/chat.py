@@ -42,7 +42,8 @@ def with_template_of(data: SampleSequence | None, tokenizer: Any) -> Any:
     marks = {name: text for name, text in marks.items() if text and text != getattr(tokenizer, name)}
     if marks or not is_own:
         tokenizer = copy.deepcopy(tokenizer)
-        tokenizer.chat_template = tokenizer.chat_template if is_own else origin.template
+        if not is_own:
+            tokenizer.chat_template = origin.template
         for name, text in marks.items():
             setattr(tokenizer, name, text)
     if not stop_tokens(tokenizer):
@@ -57,7 +58,8 @@ def _looked_up(origin: Origin) -> Origin:
     """A dataset of release 0.1 has only the template's hash. The tokenizer that it names may still have the text."""
     with suppress(NotFoundError):
         tokenizer = load_tokenizer(origin.tokenizer)
-        if (found := origin_of(tokenizer, default_template(tokenizer))).template_sha256 == origin.template_sha256:
+        found = origin_of(tokenizer, default_template(tokenizer))
+        if found.template_sha256 == origin.template_sha256:
             return found
     return origin
 
