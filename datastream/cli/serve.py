@@ -16,16 +16,18 @@ def serve(
     ],
     port: Annotated[int, typer.Option(help="The port to listen on. 0 picks a free one.")] = 8815,
     host: Annotated[
-        str, typer.Option(help="The IP address to listen on. If other machines can reach it, --token is required.")
+        str, typer.Option(help="The IP address to listen on. Any but loopback needs a token and TLS.")
     ] = "127.0.0.1",
     token: Annotated[
         str | None,
         typer.Option(
-            help="A secret that clients must send. Set DATASTREAM_TOKEN instead to keep it out of the process list."
+            help="A secret that clients must send. Set DATASTREAM_TOKEN instead to keep it out of the process list.  "
+            "[default: your own, from ~/.config/datastream/token]"
         ),
     ] = None,
     tls_cert: Annotated[Path | None, typer.Option(help="A PEM certificate chain, which turns TLS on.")] = None,
     tls_key: Annotated[Path | None, typer.Option(help="The PEM key of that certificate.")] = None,
+    insecure: Annotated[bool, typer.Option("--insecure", help="Let other machines connect without TLS.")] = False,
     max_staleness: Annotated[
         int | None,
         typer.Option(
@@ -53,6 +55,7 @@ def serve(
             token=token,
             tls_cert=tls_cert,
             tls_key=tls_key,
+            insecure=insecure,
             max_staleness=max_staleness,
             max_waiting=max_waiting,
             max_put_bytes=max_put_bytes,
@@ -63,5 +66,5 @@ def serve(
         print(server.url, flush=True)
         while True:
             time.sleep(1)  # a signal that lands on another thread is handled only when this one wakes
-    if server._has_stuck_calls:  # all is on disk, and pyarrow would wait for them again when Python exits
+    if server.has_stuck_calls:  # all is on disk, and pyarrow would wait for them again when Python exits
         os._exit(0)

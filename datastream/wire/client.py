@@ -27,7 +27,7 @@ class Client:
 
     Args:
         url: What `datastream serve` printed, as in `grpc://127.0.0.1:8815`.
-        token: The server's token. By default `$DATASTREAM_TOKEN`, if that is set.
+        token: The server's token. By default `$DATASTREAM_TOKEN` or, for a server on loopback, this user's own.
         tls_root: A PEM file with the certificate to trust, for a `grpc+tls://` server that no public authority signed.
         reconnect: For how many seconds a call keeps trying to reach the server before it raises a `QueueError`.
         run: Names the training run that this client reads for. A queue serves the first run that uses it, and
@@ -46,7 +46,7 @@ class Client:
         if run is not None and not (isinstance(run, str) and len(run) <= protocol.MAX_RUN_LENGTH):
             raise ConfigError(f"run is {run!r:.80}, but it must be text of up to {protocol.MAX_RUN_LENGTH} characters.")
         self._run = run and checked_text("run", run)
-        self._connection = Connection(url, protocol.authorization(token), tls_root, reconnect)
+        self._connection = Connection(url, token, tls_root, reconnect)
 
     def put(
         self,
@@ -130,6 +130,13 @@ class Client:
         request = self._step_request(i, batch_size, policy_version, adapter, skip_oversized)
         reply = self._connection.call("index", request, timeout)
         return QueueStep(self._connection, request, [part.to_pybytes() for part in reply])
+
+    def attach(self, step: QueueStep) -> QueueStep:
+        """Return a step that another process has opened and pickled, as one that fetches through this client.
+
+        A pickled step holds no token. So it needs this only if the token was given to `Client` as an argument.
+        """
+        return step.through(self._connection)
 
     def _step_request(
         self, i: int, batch_size: int, policy_version: int, adapter: AdapterRef | None, skip_oversized: bool

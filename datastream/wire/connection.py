@@ -1,5 +1,6 @@
 """Making one request until it is answered, across lost connections and restarts of the server."""
 
+import copy
 import math
 import os
 import re
@@ -15,9 +16,12 @@ import pyarrow as pa
 from pyarrow import flight
 
 from datastream.errors import ConfigError, QueueError, QueueTimeoutError
+from datastream.wire import access
 from datastream.wire.protocol import ERRORS, NO_COLUMNS, Request
 
-_URL = re.compile(r"(?:(?P<scheme>grpc|grpc\+tcp|grpc\+tls)://)?(?P<place>([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5})/?")
+_URL = re.compile(
+    r"(?:(?P<scheme>grpc|grpc\+tcp|grpc\+tls)://)?(?P<host>[\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>\d{1,5})/?"
+)
 _LOST = (flight.FlightUnavailableError, flight.FlightTimedOutError, flight.FlightCancelledError)
 _CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -45,18 +49,21 @@ def start_using_grpc() -> None:
 
 
 class Connection:
-    _client: flight.FlightClient | None = None
+    """Connects at its first call. A pickled one has only a token that it was given, and finds any other anew."""
 
-    def __init__(
-        self, url: str, authorization: str | None, tls_root: str | os.PathLike[str] | None, reconnect: float
-    ) -> None:
-        if not isinstance(url, str) or not (parts := _URL.fullmatch(url.strip())):
+    _client: flight.FlightClient | None = None
+    _headers: list[tuple[bytes, bytes]] | None = None
+
+    def __init__(self, url: str, token: str | None, tls_root: str | os.PathLike[str] | None, reconnect: float) -> None:
+        parts = _URL.fullmatch(url.strip()) if isinstance(url, str) else None
+        if parts is None:
             raise ConfigError(f"url is {url!r:.80}, but it must be like grpc://HOST:PORT or grpc+tls://HOST:PORT.")
-        self._url = f"{parts['scheme'] or 'grpc'}://{parts['place']}"
+        self._host = parts["host"]
+        self._url = f"{parts['scheme'] or 'grpc'}://{self._host}:{parts['port']}"
         if tls_root is not None and parts["scheme"] != "grpc+tls":
             raise ConfigError(f"tls_root is given, but {self._url} does not use TLS. Start it with grpc+tls://.")
         self._roots = None if tls_root is None else Path(tls_root).read_bytes()
-        self._headers = [(b"authorization", authorization.encode())] if authorization else []
+        self._token = None if token is None else access.given_token(token)
         self._reconnect = _seconds("reconnect", reconnect)
 
     def call(
@@ -90,9 +97,13 @@ class Connection:
                 time.sleep(_RETRY_AFTER)
 
     def _call_once(self, action: str, line: bytes, content: bytes | memoryview, seconds: float) -> list[pa.Buffer]:
+        if self._headers is None:
+            token = access.client_token(self._host, self._token)
+            self._headers = [(b"authorization", access.bearer(token).encode())] if token else []
         options = flight.FlightCallOptions(timeout=seconds, headers=self._headers)
         try:
-            if (client := self._client) is None:
+            client = self._client
+            if client is None:
                 client = flight.connect(self._url, tls_root_certs=self._roots, generic_options=_CHANNEL_OPTIONS)
                 self._client = client
             writer, reader = client.do_exchange(flight.FlightDescriptor.for_path(action, line), options)
@@ -109,13 +120,19 @@ class Connection:
         except _LOST:
             raise
         except flight.FlightUnauthenticatedError:
-            raise QueueError(f"{self._url} refused the token. Pass the server's, or set DATASTREAM_TOKEN.") from None
+            raise QueueError(access.refusal(self._url)) from None
         except NotImplementedError:
             raise QueueError(f"{self._url} is not a datastream queue, or an older one. Upgrade the server.") from None
         except (flight.FlightError, pa.ArrowException, OSError) as error:
             if kind := ERRORS.get(getattr(error, "extra_info", b"")):
                 raise kind(_cause(error)) from None
             raise QueueError(f"{self._url} did not answer as a datastream queue does: {_cause(error)}") from None
+
+    def without_token(self) -> "Connection":
+        """Return a connection to the same server that holds no secret."""
+        other = copy.copy(self)
+        other._token = None
+        return other
 
     def close(self) -> None:
         client, self._client = self._client, None
@@ -129,7 +146,7 @@ class Connection:
             self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_client": None}
+        return vars(self) | {"_client": None, "_headers": None}
 
 
 def _seconds(name: str, value: float) -> float:

@@ -4,7 +4,6 @@ They travel as a Flight action or, with far fewer copies, as the metadata messag
 travel as Flight's own record batches, which Arrow would decompress before any limit is checked.
 """
 
-import os
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
@@ -23,7 +22,6 @@ MAX_RUN_LENGTH = 200
 MAX_REASON_LENGTH = 1000
 MAX_PUT_BYTES = 2**31 - 2**20  # a gRPC message holds less than 2 GiB
 _MAX_LINE_BYTES = 1 << 16
-_TOKEN_VARIABLE = "DATASTREAM_TOKEN"
 
 
 class StepChangedError(errors.QueueError):
@@ -90,12 +88,3 @@ def parse(line: bytes, kind: type[_Request]) -> _Request:
         return QUEUE_REQUEST.decode(line[:_MAX_LINE_BYTES], kind, "the request")
     except errors.FormatError as error:
         raise errors.WireError(str(error)) from None
-
-
-def authorization(token: str | None) -> str | None:
-    """Return the value of the header that carries `token`, or else the environment's token."""
-    if token is None and not (token := os.environ.get(_TOKEN_VARIABLE)):
-        return None
-    if not isinstance(token, str) or not 0 < len(token) <= 1024 or not all("!" <= c <= "~" for c in token):
-        raise errors.ConfigError("the token must be 1 to 1024 ASCII characters, with no space or line end.")
-    return f"Bearer {token}"

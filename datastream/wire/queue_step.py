@@ -18,7 +18,7 @@ from datastream.wire.protocol import MAX_PUT_BYTES, MAX_REASON_LENGTH, RowsReque
 from datastream.wire.step_index import decode_index
 
 
-class _Header(msgspec.Struct):
+class _StepHeader(msgspec.Struct):
     step_id: str
     status: dict[str, Any]
 
@@ -26,7 +26,8 @@ class _Header(msgspec.Struct):
 class QueueStep(FetchedSamples):
     """What `Client.open_step` returns: a sequence of `Sample` that holds only its index, and fetches the rest.
 
-    Give it to `DataStream` as you would a dataset. It can be pickled, so one rank can open it for all.
+    Give it to `DataStream` as you would a dataset. It can be pickled, so one rank can open it for all. The pickle
+    holds no token.
     """
 
     status: dict[str, Any]
@@ -34,7 +35,7 @@ class QueueStep(FetchedSamples):
 
     def __init__(self, connection: Connection, request: StepRequest, reply: list[bytes]) -> None:
         self._connection, self._opening = connection, (request, reply)
-        header, index = msgspec.json.decode(reply[0], type=_Header), decode_index(pa.py_buffer(reply[1]))
+        header, index = msgspec.json.decode(reply[0], type=_StepHeader), decode_index(pa.py_buffer(reply[1]))
         self.status, self._outcomes = header.status, index.outcomes
         self.schema, self.channels = index.schema, tuple(declared_channels(index.schema))
         self.chunk_starts = index.chunk_starts
@@ -73,8 +74,14 @@ class QueueStep(FetchedSamples):
             "set_aside", SetAsideRequest(**msgspec.structs.asdict(self._rows), reason=reason), None, rows
         )
 
+    def through(self, connection: Connection) -> "QueueStep":
+        """Return the same step, fetched through another connection to its server."""
+        other = object.__new__(QueueStep)
+        vars(other).update(vars(self), _connection=connection)
+        return other
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return QueueStep, (self._connection, *self._opening)
+        return QueueStep, (self._connection.without_token(), *self._opening)
 
 
 def decode_part(part: pa.Buffer) -> Samples:

@@ -1,24 +1,22 @@
 """Starting and stopping a queue's server."""
 
-import ipaddress
 import os
-import ssl
 import threading
-import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
 import pyarrow as pa
 
-from datastream.errors import AlreadyExistsError, ConfigError, DatastreamWarning, QueueError, check_count
+from datastream.errors import AlreadyExistsError, ConfigError, QueueError, check_count
 from datastream.store.folder import LocalFolder
 from datastream.store.manifest import MANIFEST
 from datastream.store.writer import write_dataset
+from datastream.wire.access import server_access
 from datastream.wire.actions import Actions
 from datastream.wire.codec import DEFAULT_MAX_BYTES
 from datastream.wire.connection import start_using_grpc
-from datastream.wire.protocol import MAX_PUT_BYTES, authorization
+from datastream.wire.protocol import MAX_PUT_BYTES
 from datastream.wire.queue.files import QUEUE_FOLDER, damaged
 from datastream.wire.queue.journal import JOURNAL
 from datastream.wire.queue.state import State
@@ -32,10 +30,11 @@ class Server:
 
     Args:
         path: A new or empty folder, or that of an earlier server, whose queue it carries on.
-        host: The address to listen on. Any but loopback needs a token.
+        host: The address to listen on. Any but loopback needs a token of your choice, and TLS.
         port: 0 takes a free one, which `url` then names.
-        token: What every client must present. By default `$DATASTREAM_TOKEN`, if that is set.
+        token: What every client must present. By default `$DATASTREAM_TOKEN`, or else this user's own.
         tls_cert: A PEM file with the certificate chain. With `tls_key`, it turns TLS on.
+        insecure: Lets other machines connect without TLS.
         max_staleness: A group is dropped if its oldest weight version lies further behind a step's policy version.
         max_waiting: A put waits while its queue holds this many rollouts that no step has taken.
         max_put_bytes: The limit on one put, also once decompressed.
@@ -43,7 +42,8 @@ class Server:
     """
 
     url: str
-    _has_stuck_calls = False
+    has_stuck_calls = False
+    """Whether `close` left a call to a client that has stopped reading. Python then waits for that when it exits."""
 
     def __init__(
         self,
@@ -54,15 +54,16 @@ class Server:
         token: str | None = None,
         tls_cert: str | os.PathLike[str] | None = None,
         tls_key: str | os.PathLike[str] | None = None,
+        insecure: bool = False,
         max_staleness: int | None = None,
         max_waiting: int = 65_536,
         max_put_bytes: int = DEFAULT_MAX_BYTES,
         dataset: bool = True,
     ) -> None:
         _check_limits(port, max_staleness, max_waiting, max_put_bytes)
-        header, certificates = authorization(token), _read_certificates(tls_cert, tls_key)
-        address = _checked_address(host, has_token=header is not None, has_tls=bool(certificates))
-        base = f"{'grpc+tls' if certificates else 'grpc'}://{address}"
+        access = server_access(host, token, tls_cert=tls_cert, tls_key=tls_key, insecure=insecure)
+        certificates = [(Path(tls_cert).read_bytes(), Path(tls_key).read_bytes())] if tls_cert and tls_key else []
+        base = f"{'grpc+tls' if access.has_tls else 'grpc'}://{access.address}"
         start_using_grpc()
         folder = _prepared_folder(path)
         stopping = threading.Event()
@@ -72,14 +73,14 @@ class Server:
             actions = Actions(state, max_staleness=max_staleness, max_waiting=max_waiting, max_put_bytes=max_put_bytes)
             archive = actions.archive
             archive.flush()
-            middleware = {"token": TokenCheck(header)} if header else None
+            middleware = {"token": TokenCheck(access)}
             try:
                 service = Service(
                     f"{base}:{port}", actions, stopping, tls_certificates=certificates, middleware=middleware
                 )
             except pa.ArrowException:
                 raise QueueError(
-                    f"cannot listen on {address}:{port}: the port is taken, or the address is not this machine's."
+                    f"cannot listen on {access.address}:{port}: the port is taken, or the address is another machine's."
                 ) from None
             copier = threading.Thread(target=archive.run, args=(stopping,), daemon=True)
             copier.start()
@@ -94,7 +95,7 @@ class Server:
         finishing = threading.Thread(target=service.shutdown, daemon=True)
         finishing.start()
         finishing.join(_SECONDS_TO_FINISH)
-        self._has_stuck_calls = finishing.is_alive()
+        self.has_stuck_calls = finishing.is_alive()
 
     def close(self) -> None:
         """Give the calls in progress two seconds, bring the dataset up to date, and give up the folder."""
@@ -115,35 +116,6 @@ def _check_limits(port: int, max_staleness: int | None, max_waiting: int, max_pu
         check_count(name, value, least)
         if value > most:
             raise ConfigError(f"{name} is {value}, but the limit is {most}.")
-
-
-def _checked_address(host: str, *, has_token: bool, has_tls: bool) -> str:
-    try:
-        address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
-    except ValueError:
-        raise ConfigError(f"host is {host!r}, but it must be an IP address, such as 0.0.0.0 for all of them.") from None
-    if not address.is_loopback and not has_token:
-        raise ConfigError(
-            f"other machines can reach {host}, so the server needs a token. Set DATASTREAM_TOKEN here and for clients."
-        )
-    if not address.is_loopback and not has_tls:
-        message = "without TLS, the token and the samples cross the network unencrypted. Give a certificate and key."
-        warnings.warn(message, DatastreamWarning, stacklevel=3)
-    return f"[{address}]" if address.version == 6 else str(address)
-
-
-def _read_certificates(
-    cert: str | os.PathLike[str] | None, key: str | os.PathLike[str] | None
-) -> list[tuple[bytes, bytes]]:
-    if cert is None and key is None:
-        return []
-    if cert is None or key is None:
-        raise ConfigError("TLS needs both a certificate and its key.")
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")  # gRPC would not say why
-    except OSError as error:
-        raise ConfigError(f"{cert} and {key} are not a PEM certificate and its unencrypted key: {error}.") from None
-    return [(Path(cert).read_bytes(), Path(key).read_bytes())]
 
 
 def _prepared_folder(path: str | os.PathLike[str]) -> Path:

@@ -1,6 +1,5 @@
 """The queue as an Arrow Flight service."""
 
-import hmac
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,7 @@ import pyarrow as pa
 from pyarrow import flight
 
 from datastream.errors import DatastreamError, FormatError, QueueError, SampleError, WireError
+from datastream.wire.access import ServerAccess
 from datastream.wire.actions import ACTIONS, Actions, Part
 from datastream.wire.protocol import ERRORS, split_body
 from datastream.wire.queue.state import LOG
@@ -22,11 +22,11 @@ _MAX_MESSAGE = 1500  # gRPC carries an error in a header of at most 8 KiB
 class TokenCheck(flight.ServerMiddlewareFactory):  # type: ignore[misc]
     """Refuses every call, of any Flight method, that does not have the header."""
 
-    def __init__(self, authorization: str) -> None:
-        self._expected = authorization.encode()
+    def __init__(self, access: ServerAccess) -> None:
+        self._access = access
 
     def start_call(self, info: Any, headers: dict[str, list[str]]) -> None:
-        if not any(hmac.compare_digest(value.encode(), self._expected) for value in headers.get("authorization", ())):
+        if not self._access.admits(headers.get("authorization", ())):
             raise flight.FlightUnauthenticatedError("the token is wrong or missing")
 
 

@@ -6,7 +6,8 @@ from datastream import wire
 
 
 @pytest.fixture(autouse=True)
-def _no_token_from_the_shell(monkeypatch):
+def _no_token_from_the_shell(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
     monkeypatch.delenv("DATASTREAM_TOKEN", raising=False)
 
 

@@ -3,7 +3,10 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+from pyarrow import flight
+
 from datastream import Sample
+from datastream.wire.access import user_token
 from tests.conftest import ROOT
 from tools.fuzz.mutations import mutate_bytes
 
@@ -25,6 +28,11 @@ def step(client, i, batch_size, policy_version=0, timeout=0, **options):
 
 def open_step(client, i, batch_size, policy_version=0, timeout=0, **options):
     return client.open_step(i, batch_size=batch_size, policy_version=policy_version, timeout=timeout, **options)
+
+
+def as_user():
+    """The options with which a plain Flight client is let in by a default server."""
+    return flight.FlightCallOptions(headers=[(b"authorization", f"Bearer {user_token()}".encode())])
 
 
 def mutations(data, count, seed):

@@ -12,6 +12,7 @@ from pyarrow import flight
 from datastream import Sample, wire
 from datastream.errors import QueueError
 from datastream.rollout import group_advantages
+from tests.wire.helpers import as_user
 
 MODELS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
 
@@ -63,7 +64,7 @@ def forking(client):
 def stopping(_):
     """Ask for a step, and freeze in the middle of the reply."""
     request = b'{"format_version": 1, "step": 0, "batch_size": 1, "policy_version": 0}'
-    reply = flight.connect(sys.argv[2]).do_action(("step", request))
+    reply = flight.connect(sys.argv[2]).do_action(("step", request), as_user())
     next(reply)
     print("reading", flush=True)
     os.kill(os.getpid(), signal.SIGSTOP)

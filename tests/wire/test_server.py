@@ -1,5 +1,6 @@
 """Who may talk to a server, and what it does with requests that no `Client` would send."""
 
+import pickle
 import shutil
 import socket
 import subprocess
@@ -11,7 +12,8 @@ from pyarrow import flight
 
 from datastream import open_dataset, wire, write_dataset
 from datastream.errors import AlreadyExistsError, ConfigError, QueueError, StorageError
-from tests.wire.helpers import group, server_process, step
+from datastream.wire import access
+from tests.wire.helpers import as_user, group, open_step, server_process, step
 
 
 @pytest.mark.parametrize("token", [None, "secreT", "secret2"])
@@ -42,6 +44,51 @@ def test_any_address_but_loopback_is_refused_without_a_token(tmp_path, monkeypat
     with pytest.raises(ConfigError, match="needs a token"):
         wire.Server(tmp_path, host=host)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::"])
+def test_any_address_but_loopback_is_refused_without_tls_unless_that_is_asked_for(tmp_path, monkeypatch, run, host):
+    monkeypatch.delattr("datastream.wire.server.Service")
+    with pytest.raises(ConfigError, match=r"unencrypted.*--insecure"):
+        wire.Server(tmp_path, host=host, token="secret")
+    assert "--insecure" in run("serve", tmp_path, "--host", host, "--token", "secret")[2]
+    assert list(tmp_path.iterdir()) == []
+    assert access.server_access(host, "secret", insecure=True).token == "secret"
+
+
+def test_a_default_server_admits_only_its_own_user_also_after_a_restart(serve, monkeypatch, tmp_path_factory):
+    client, port = serve(), int(serve.server.url.rsplit(":", 1)[1])
+    token = access.token_path().read_text().strip()
+    assert (access.token_path().stat().st_mode & 0o777, len(token)) == (0o600, 64)
+    with wire.Client(serve.server.url, token) as given:
+        serve(port=port)
+        given.put(group(0))
+    assert client.counters()["puts"] == 1
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("other")))
+    with wire.Client(serve.server.url) as other, pytest.raises(QueueError, match="DATASTREAM_TOKEN") as refusal:
+        other.counters()
+    assert str(access.token_path()) in str(refusal.value)
+
+
+def test_the_users_token_is_for_loopback_only_and_is_not_used_once_others_can_read_it():
+    assert {access.client_token(host) for host in ("127.0.0.1", "localhost", "[::1]")} == {access.user_token()}
+    assert {access.client_token(host) for host in ("192.0.2.1", "0.0.0.0", "localhost.example.com")} == {None}
+    access.token_path().chmod(0o644)
+    with pytest.raises(ConfigError, match="other users have access"):
+        access.server_access("127.0.0.1")
+
+
+def test_a_pickled_step_holds_no_token(serve, monkeypatch):
+    client = serve(token="very-secret")
+    client.put(group(0))
+    pickled = pickle.dumps(open_step(client, 0, 2))
+    assert b"very-secret" not in pickled
+    with pytest.raises(QueueError, match="refused the token"):
+        pickle.loads(pickled)[:]
+    assert client.attach(pickle.loads(pickled))[:] == group(0)
+    monkeypatch.setenv("DATASTREAM_TOKEN", "very-secret")
+    assert (step := pickle.loads(pickled))[:] == group(0)
+    assert b"very-secret" not in pickle.dumps(step)
 
 
 def certificate(folder, name):
@@ -85,11 +132,11 @@ def test_bad_requests_are_refused_and_plain_flight_can_put_and_get(serve):
     with flight.connect(serve.server.url) as bare:
         for message, action in BAD_REQUESTS.items():
             with pytest.raises(flight.FlightServerError, match=message):
-                list(bare.do_action(action))
+                list(bare.do_action(action, as_user()))
         assert client.counters()["puts"] == 0
-        assert [result.body for result in bare.do_action(("put", PUT + CONTENT))] == [b"true"]
+        assert [result.body for result in bare.do_action(("put", PUT + CONTENT), as_user())] == [b"true"]
         request = b'{"format_version": 1, "step": 0, "batch_size": 2, "policy_version": 0}'
-        reply = b"".join(result.body for result in bare.do_action(("step", request)))
+        reply = b"".join(result.body for result in bare.do_action(("step", request), as_user()))
     assert pa.ipc.open_stream(reply).read_all()["tokens"].to_pylist() == [[0, 0, 7], [0, 1, 7]]
 
 
@@ -97,7 +144,7 @@ def test_an_exchange_of_record_batches_is_refused_before_arrow_decompresses_them
     serve()
     table, options = pa.table({"zeros": [0] * 1000}), pa.ipc.IpcWriteOptions(compression="zstd")
     with flight.connect(serve.server.url) as bare:
-        writer, _ = bare.do_exchange(flight.FlightDescriptor.for_path("put", PUT))
+        writer, _ = bare.do_exchange(flight.FlightDescriptor.for_path("put", PUT), as_user())
         with pytest.raises(flight.FlightServerError, match="a schema without columns"), writer:  # noqa: PT012
             writer.begin(table.schema, options=options)
             writer.write_table(table)
