@@ -6,8 +6,8 @@ import msgspec
 
 from datastream.sample.channel import BUILT_IN
 from datastream.sample.images.settings import ImageSettings
+from datastream.sample.index import IMAGE_INDEX_SCHEMA, INDEX_SCHEMA
 from datastream.sample.schema import SchemaMetadata, sample_schema
-from datastream.store.index import IMAGE_INDEX_SCHEMA, INDEX_SCHEMA
 from datastream.store.manifest import Manifest
 from datastream.wire.queue.events import Event
 

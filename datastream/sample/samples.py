@@ -1,10 +1,12 @@
 """Sequences of samples that are held as Arrow record batches."""
 
+import copy
+import hashlib
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any, Self, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, overload
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +16,10 @@ from datastream.errors import OutOfRangeError, SampleError
 from datastream.sample.channel import BUILT_IN, LOSS_MASK, Channel, merge_channels
 from datastream.sample.chunk import Chunk, Column
 from datastream.sample.encode import encode_samples
-from datastream.sample.ids import Numbers
+from datastream.sample.ids import Ids, Numbers
 from datastream.sample.images.settings import ImageSettings, as_settings, common_settings
 from datastream.sample.images.spans import ImageSpans
+from datastream.sample.index import SampleIndex
 from datastream.sample.lazy import cached_property
 from datastream.sample.origin import Origin
 from datastream.sample.sample import Sample, covered_length
@@ -25,12 +28,17 @@ from datastream.sample.scopes import all_scopes, batches_apart, is_constant, own
 from datastream.sample.validate import check_images, checked_chunk
 from datastream.sample.values import as_numbers, cast_values, naming_sample
 
+if TYPE_CHECKING:
+    from datastream.store.dataset import Dataset
+
+MixBy = Literal["samples", "tokens"]
+
 _CHUNK_BYTES = 64 << 20
 _ROWS_AT_ONCE = 1024
 
 
 class SampleSequence(Sequence[Sample]):
-    """What `Samples` and `Dataset` share: random access to rows that lie in several chunks."""
+    """The interface of datasets, samples in memory, mixtures and every view of them: rows that lie in chunks."""
 
     channels: tuple[Channel, ...]
     """The built-in channels that some sample sets, and all user-declared ones."""
@@ -39,6 +47,78 @@ class SampleSequence(Sequence[Sample]):
     """The number of each chunk's first sample, and then the count of samples."""
     origin: Origin | None = None
     """The tokenizer and template that made the tokens, if they are known."""
+    location: str | None = None
+    """The folder or the URL of a dataset, without credentials, and so fit to print."""
+    weights: tuple[float, ...] | None = None
+    """The shares that were given for the `sources`."""
+    by: MixBy = "samples"
+    known_prefixes: tuple[Numbers, Numbers] | None = None
+    """What `common_prefixes` gives for all samples at their full lengths, if that is known without reading them."""
+
+    @property
+    def sources(self) -> tuple["SampleSequence", ...]:
+        """The sources of a mixture. Any other sequence is its own source."""
+        return (self,)
+
+    @property
+    def datasets(self) -> tuple["Dataset", ...]:
+        """The stored datasets from which the samples are read."""
+        return ()
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether reading a sample may have to download a shard."""
+        return any(dataset.is_remote for dataset in self.datasets)
+
+    @property
+    def shard_starts(self) -> Numbers:
+        """Where the runs of samples start that a shuffle takes together, and then the count of samples."""
+        # Samples in memory are one shard, since how they happen to be chunked must not change their order.
+        return np.array([0, len(self)])
+
+    @cached_property
+    def sample_index(self) -> SampleIndex:
+        """Each sample's length, targets, rollout and group. A dataset stores them, so none of its shards is read."""
+        return SampleIndex.of(own_chunks(self), all_scopes(self))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the data that does not depend on where it is kept. Stored loader states rely on its value."""
+        digest = hashlib.sha256()
+        for part in self._fingerprinted():
+            digest.update(part)
+        return digest.hexdigest()[:32]
+
+    def _fingerprinted(self) -> Iterator[bytes | memoryview]:
+        for column in self.sample_index:
+            yield np.asarray(column).data
+        for name in self.schema.names:
+            for chunk in own_chunks(self):
+                if name in chunk.columns:
+                    offsets, values, _ = chunk.columns[name]
+                    yield values[offsets[0] : offsets[-1]].data
+        for chunk in own_chunks(self):
+            if chunk.images:
+                yield from map(chunk.images.digest, chunk.images.numbers.tolist())
+
+    def with_unscoped_ids(self) -> "SampleSequence":
+        """Return the samples with the index and the fingerprint that the first release's loader states rely on.
+
+        There, equal ids of samples in memory matched across writes and adapters.
+        """
+        return self
+
+    @property
+    def whole(self) -> "SampleSequence":
+        """The sequence that a subset was taken from, or that of a mixture's subsets. Any other is its own whole."""
+        return self
+
+    def numbers_in_whole(self, indices: Numbers) -> Numbers:
+        return indices
+
+    def holding(self, indices: Numbers) -> tuple["SampleSequence", Numbers]:
+        """Return a sequence whose chunks have some samples without a copy, and the number of each there."""
+        return self.whole, self.numbers_in_whole(indices)
 
     @property
     def image_processor(self) -> ImageSettings | None:
@@ -177,6 +257,14 @@ class Samples(SampleSequence):
     def scopes(self, indices: Numbers) -> Numbers:
         return super().scopes(indices) if self._scopes is None else self._scopes.take(indices)
 
+    def with_unscoped_ids(self) -> "Samples":
+        if not self:
+            return self
+        grouping = Ids(chunk.batch for chunk in self._chunks).grouping_within(None, None)
+        unscoped = copy.copy(self)
+        unscoped.sample_index = self.sample_index._replace(rollout=grouping.rollout, group=grouping.group)
+        return unscoped
+
     def chunks(self) -> Iterator[Chunk]:
         """Yield the chunks as one scope, as `table` has them, so that they can be sent or stored as they are."""
         return iter(self._chunks if self._scopes is None else self._chunks_apart)
@@ -211,6 +299,21 @@ class Samples(SampleSequence):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.from_checked, ([chunk.batch for chunk in self._chunks], self.channels, self._scopes, self.origin)
+
+
+class SameRows(SampleSequence):
+    """The base of a view that has the rows of `base` and makes its own chunks of them, with some more `channels`."""
+
+    def __init__(self, base: SampleSequence, channels: Iterable[Channel] = ()) -> None:
+        added = tuple(channels)
+        self.base = base
+        self.channels = merge_channels(base.channels, added)
+        stored = [*base.schema.names, *(channel.name for channel in added)]
+        self.schema = sample_schema(self.channels, stored, base.image_processor)
+        self.chunk_starts, self.origin = base.chunk_starts, base.origin
+
+    def scopes(self, indices: Numbers) -> Numbers:
+        return self.base.scopes(indices)
 
 
 def with_column(batch: pa.RecordBatch, channels: Iterable[Channel], channel: Channel, column: Column) -> pa.RecordBatch:

@@ -11,7 +11,6 @@ from datastream.sample.scopes import own_chunks
 from datastream.select.files import Inputs
 from datastream.select.prompts import Decoders
 from datastream.select.words import RUN, Words, runs
-from datastream.store.mixture import index_of
 from datastream.store.subset import Subset
 
 _MANY_WITH_SYSTEM_PROMPT = 5
@@ -32,7 +31,7 @@ def overlapping(samples: Subset, inputs: Inputs, tests: list[Inputs], tokenizer:
                 numbers, is_own = start + first + rows, kinds == _NO_SYSTEM_PROMPT
                 overlaps[numbers[is_own]] = True
                 found.append(_distinct_pairs(numbers[~is_own], kinds[~is_own]))
-    group = index_of(samples).group
+    group = samples.sample_index.group
     for prompts, found in zip(tested, with_system, strict=True):
         numbers, kinds = np.concatenate(found).T
         in_data = np.bincount(_distinct_pairs(group[numbers], kinds)[:, 1], minlength=len(prompts.system_counts))

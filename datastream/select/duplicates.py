@@ -14,7 +14,6 @@ from datastream.sample.chunk import Chunk
 from datastream.sample.records import AdapterRef
 from datastream.sample.scopes import own_chunks
 from datastream.sample.targets import target_positions
-from datastream.store.mixture import index_of
 from datastream.store.subset import Subset
 
 _DIGEST = np.dtype("V16")
@@ -26,7 +25,7 @@ def repeats(samples: Subset) -> NDArray[np.bool_]:
     Samples are equal if they have the same tokens, targets, images and adapter. Groups are equal if their rollouts
     are, in any order. Among several rollouts the rewards count too, as they say which answer is the better.
     """
-    index = index_of(samples)
+    index = samples.sample_index
     hashed = [(_digests(chunk), _reward_digests(chunk)) for chunk in own_chunks(samples)]
     digests, rewards = (np.concatenate(parts) for parts in zip(*hashed, strict=True))
     del hashed

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datastream.select.files import columns_of
-from datastream.store.mixture import index_of, sources_of
 from datastream.store.subset import Subset
 
 _STORED = ("reward", "status", "group_id", "rollout_id", "weight_versions", "adapter", "metadata")
@@ -63,9 +62,9 @@ class Facts:
         if name == "sample_number":
             return samples.numbers
         if name == "input_number":
-            return np.cumsum(list(map(len, sources_of(samples.whole)))).searchsorted(samples.numbers, "right")
+            return np.cumsum(list(map(len, samples.whole.sources))).searchsorted(samples.numbers, "right")
         # 64 bits, so that a product of lengths does not overflow.
-        column = getattr(index_of(samples.whole), name.removesuffix("_number"))
+        column = getattr(samples.whole.sample_index, name.removesuffix("_number"))
         return column[samples.numbers].astype(np.int64)
 
     def _key(self, holder: str, key: str) -> str | None:

@@ -19,7 +19,7 @@ from datastream.sample.samples import SampleBatches, SampleSequence
 from datastream.sample.scopes import all_scopes, batches_apart
 from datastream.store.dataset import Dataset
 from datastream.store.locate import folder_at
-from datastream.store.mixture import Mixture, as_samples, sources_of
+from datastream.store.mixture import Mixture, as_samples
 from datastream.store.subset import Subset
 from datastream.store.writer import write_dataset
 
@@ -35,12 +35,12 @@ class Inputs(Mixture):
 
     def __init__(self, data: Any) -> None:
         given = list(map(as_samples, as_list(data)))
-        if any(isinstance(part, Mixture) and part.weights is not None for part in given):
+        if any(part.weights is not None for part in given):
             raise ConfigError("a dataset cannot store a mixture's weights. Pass a list of its sources.")
-        sources = [source for part in given for source in sources_of(part)]
+        sources = [source for part in given for source in part.sources]
         if not any(sources):
             raise ConfigError("the input has no samples.")
-        self.names = [s.location if isinstance(s, Dataset) else f"input {n}" for n, s in enumerate(sources)]
+        self.names = [source.location or f"input {number}" for number, source in enumerate(sources)]
         common_origin(zip(self.names, (source.origin for source in sources), strict=True))
         common_settings(zip(self.names, (source.image_processor for source in sources), strict=True))
         super().__init__(sources)
@@ -55,7 +55,7 @@ class Inputs(Mixture):
         return self.chunk(number)
 
     def check_are_not(self, out: Location) -> None:
-        stored = (source.location for source in self.sources if isinstance(source, Dataset))
+        stored = (dataset.location for dataset in self.datasets)
         if _resolved(folder_at(out).location) in map(_resolved, stored):
             raise ConfigError(f"{folder_at(out).location} is both an input and the output. Choose a new folder for it.")
 

@@ -16,7 +16,6 @@ from datastream.select.drawing import Amount, Draw
 from datastream.select.duplicates import repeats
 from datastream.select.files import Inputs, Location, as_list, write_compact
 from datastream.store.importing.importer import scaled_weights
-from datastream.store.mixture import index_of
 from datastream.store.subset import Subset
 from datastream.store.writer import check_can_create
 
@@ -104,7 +103,7 @@ def select_dataset(
 
 class _Selection:
     def __init__(self, inputs: Inputs) -> None:
-        self.index, self.kept = index_of(inputs), Subset(inputs, np.arange(len(inputs)))
+        self.index, self.kept = inputs.sample_index, Subset(inputs, np.arange(len(inputs)))
         self.report = Report(self._count(self.kept.numbers), {}, self._count(self.kept.numbers))
 
     def _count(self, numbers: NDArray[np.int64]) -> Counts:

@@ -14,7 +14,6 @@ from datastream.select.files import Inputs, Location, write_compact
 from datastream.store.dataset import Dataset
 from datastream.store.locate import folder_at
 from datastream.store.manifest import MANIFEST
-from datastream.store.mixture import index_of
 from datastream.store.subset import Subset
 from datastream.store.writer import check_can_create
 
@@ -61,7 +60,7 @@ def _if_written(path: str, samples: Subset, shard_bytes: int) -> Dataset | None:
 
 def split(samples: SampleSequence, test: Amount, seed: int, name: str = "test") -> tuple[Subset, Subset]:
     """Return the train and the test set as views, from the index alone. `name` is the option that gave `test`."""
-    is_test = Draw("test", test, seed).of(group := index_of(samples).group)
+    is_test = Draw("test", test, seed).of(group := samples.sample_index.group)
     if is_test.all():
         raise ConfigError(
             f"{name} is {test}, which takes all {len(np.unique(group)):,} groups and leaves none to train on. Lower it."

@@ -14,12 +14,12 @@ from datastream.errors import FormatError, NotFoundError, SampleError, StorageEr
 from datastream.sample.chunk import Chunk
 from datastream.sample.ids import Numbers
 from datastream.sample.images.spans import ImageSpans
+from datastream.sample.index import IMAGE_INDEX_SCHEMA, INDEX_SCHEMA, IndexBuilder, SampleIndex, stored_spans
 from datastream.sample.lazy import cached_property
 from datastream.sample.samples import SampleSequence
 from datastream.sample.validate import checked_chunk
 from datastream.store.folder import Folder
 from datastream.store.importing.hf import to_hf
-from datastream.store.index import IMAGE_INDEX_SCHEMA, INDEX_SCHEMA, IndexBuilder, SampleIndex, stored_spans
 from datastream.store.ipc import deserialize
 from datastream.store.locate import folder_at
 from datastream.store.manifest import MANIFEST, FileEntry, Manifest, checksum, damaged
@@ -64,6 +64,7 @@ class Dataset(SampleSequence):
 
     def __init__(self, folder: Folder, manifest: Manifest, held: dict[FileEntry, pa.Buffer] | None = None) -> None:
         self.folder = folder
+        self.location: str = folder.location
         self.manifest = manifest
         self.channels = manifest.declared
         self.schema = manifest.schema
@@ -74,13 +75,18 @@ class Dataset(SampleSequence):
         self._chunks: dict[int, Chunk] = {}
 
     @property
-    def location(self) -> str:
-        """The folder or the URL, without credentials, and so fit to print."""
-        return self.folder.location
+    def datasets(self) -> tuple["Dataset", ...]:
+        return (self,)
+
+    @property
+    def shard_starts(self) -> Numbers:
+        return self.chunk_starts
+
+    def _fingerprinted(self) -> Iterator[bytes]:
+        return (entry.sha256.encode() for entry in self.manifest.files)
 
     @property
     def is_remote(self) -> bool:
-        """Whether reading a shard may have to download it."""
         return self.folder.cache is not None
 
     def _content(self, entry: FileEntry, *, checked: bool) -> pa.Buffer:

@@ -1,6 +1,7 @@
 """Samples that lie in another process. Their index is at hand, and each reader fetches just the rows that it needs."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -8,8 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from datastream.sample.chunk import Chunk
 from datastream.sample.images.spans import ImageSpans
+from datastream.sample.index import SampleIndex
 from datastream.sample.samples import Samples, SampleSequence
-from datastream.store.index import SampleIndex
 
 
 class FetchedSamples(SampleSequence):
@@ -17,7 +18,7 @@ class FetchedSamples(SampleSequence):
 
     Args:
         order: With `common`, what `common_prefixes` gives for all of the samples at their full lengths.
-        fingerprint: Differs between any two sequences whose samples differ.
+        name: Differs between any two sequences whose samples differ.
     """
 
     def __init__(
@@ -25,17 +26,20 @@ class FetchedSamples(SampleSequence):
         index: SampleIndex,
         order: NDArray[np.int64],
         common: NDArray[np.int64],
-        fingerprint: str,
+        name: str,
         spans: ImageSpans,
     ) -> None:
-        self.sample_index, self.prefix_order, self.common_prefixes = index, order, common
-        self.fingerprint, self._spans = fingerprint, spans
+        self.sample_index, self.known_prefixes = index, (order, common)
+        self._name, self._spans = name, spans
         self._held: tuple[NDArray[np.int64], Samples] | None = None
         self._chunks: dict[int, Chunk] = {}
 
     @abstractmethod
     def _fetch(self, indices: NDArray[np.int64]) -> Samples:
         """Return the samples at some ascending indices."""
+
+    def _fingerprinted(self) -> Iterator[bytes]:
+        yield self._name.encode()
 
     def image_spans(self) -> ImageSpans:
         return self._spans

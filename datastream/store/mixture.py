@@ -1,12 +1,11 @@
 """Several datasets as one, and the other kinds of data that a stream takes."""
 
-import hashlib
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 from numbers import Real
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -17,17 +16,13 @@ from datastream.sample.chunk import Chunk
 from datastream.sample.ids import Numbers
 from datastream.sample.images.settings import common_settings
 from datastream.sample.images.spans import ImageSpans
+from datastream.sample.index import SampleIndex
+from datastream.sample.lazy import cached_property
 from datastream.sample.origin import common_origin
-from datastream.sample.samples import Samples, SampleSequence
+from datastream.sample.samples import MixBy, Samples, SampleSequence
 from datastream.sample.schema import sample_schema
-from datastream.sample.scopes import all_scopes, own_chunks
 from datastream.store.dataset import Dataset, open_dataset
-from datastream.store.fetched import FetchedSamples
 from datastream.store.importing.hf import hf_batches, is_hf_dataset
-from datastream.store.index import SampleIndex
-from datastream.store.subset import Subset
-
-MixBy = Literal["samples", "tokens"]
 
 
 class Mixture(SampleSequence):
@@ -47,8 +42,8 @@ class Mixture(SampleSequence):
         check_choice("by", by, get_args(MixBy))
         if isinstance(sources, str | os.PathLike | Mapping | SampleSequence) or is_hf_dataset(sources):
             raise ConfigError(f"sources is a {type(sources).__name__}. Write Mixture([first, second], [3, 1]).")
-        self.sources = tuple(map(as_samples, sources))
-        if not self.sources or any(isinstance(source, Mixture) for source in self.sources):
+        self._sources = tuple(map(as_samples, sources))
+        if not self.sources or any(source.sources[0] is not source for source in self.sources):
             raise ConfigError("a mixture needs one or more sources, and none of them can be a mixture.")
         self.weights = None if weights is None else _checked_weights(tuple(weights), len(self.sources))
         self.by = by
@@ -60,6 +55,42 @@ class Mixture(SampleSequence):
         self._source_starts = _starts(self.sources)
         self._chunks = [(source, n) for source in self.sources for n in range(len(source.chunk_starts) - 1)]
         self.chunk_starts = np.cumsum([0, *(size for source in self.sources for size in np.diff(source.chunk_starts))])
+
+    @property
+    def sources(self) -> tuple[SampleSequence, ...]:
+        return self._sources
+
+    @property
+    def datasets(self) -> tuple[Dataset, ...]:
+        return tuple(dataset for source in self.sources for dataset in source.datasets)
+
+    @cached_property
+    def sample_index(self) -> SampleIndex:
+        parts = zip(self.sources, self._source_starts, strict=True)
+        return SampleIndex.concat([source.sample_index.starting_at(first) for source, first in parts])
+
+    def _fingerprinted(self) -> Iterator[bytes]:
+        return (source.fingerprint.encode() for source in self.sources)
+
+    def with_unscoped_ids(self) -> "Mixture":
+        return Mixture([source.with_unscoped_ids() for source in self.sources], self.weights, by=self.by)
+
+    @property
+    def whole(self) -> SampleSequence:
+        return self._within[0] if self._within else self
+
+    def numbers_in_whole(self, indices: Numbers) -> Numbers:
+        return self._within[1].take(indices) if self._within else indices
+
+    @cached_property
+    def _within(self) -> tuple["Mixture", Numbers] | None:
+        """If some sources are subsets: the mixture of their wholes, and each sample's number in it."""
+        if all(source.whole is source for source in self.sources):
+            return None
+        wholes = [source.whole for source in self.sources]
+        parts = zip(self.sources, _starts(wholes), strict=True)
+        numbers = [first + source.numbers_in_whole(np.arange(len(source))) for source, first in parts]
+        return Mixture(part for whole in wholes for part in whole.sources), np.concatenate(numbers)
 
     def chunk(self, number: int) -> Chunk:
         source, own_number = self._chunks[number]
@@ -113,54 +144,16 @@ def as_samples(data: Any) -> SampleSequence:
 
 
 def sources_of(samples: SampleSequence) -> tuple[SampleSequence, ...]:
-    return samples.sources if isinstance(samples, Mixture) else (samples,)
-
-
-def whole_of(samples: SampleSequence) -> tuple[SampleSequence, Numbers | None]:
-    """Return the sequence in which the samples are stored, and their numbers there, or None if it is theirs."""
-    sources = sources_of(samples)
-    if not any(isinstance(source, Subset) for source in sources):
-        return samples, None
-    wholes = [source.whole if isinstance(source, Subset) else source for source in sources]
-    numbers = [source.numbers if isinstance(source, Subset) else np.arange(len(source)) for source in sources]
-    whole = Mixture(part for whole in wholes for part in sources_of(whole))
-    return whole, np.concatenate([own + first for own, first in zip(numbers, _starts(wholes), strict=True)])
+    return samples.sources
 
 
 def is_remote(samples: SampleSequence) -> bool:
-    sources = (source.whole if isinstance(source, Subset) else source for source in sources_of(samples))
-    return any(isinstance(part, Dataset) and part.is_remote for source in sources for part in sources_of(source))
+    return samples.is_remote
 
 
 def index_of(samples: SampleSequence) -> SampleIndex:
-    """Return the index. That of a dataset is stored, so none of its shards is read, in a mixture either."""
-    if isinstance(samples, Dataset | FetchedSamples):
-        return samples.sample_index
-    if isinstance(samples, Mixture):
-        parts = zip(samples.sources, _starts(samples.sources), strict=True)
-        return SampleIndex.concat([index_of(source).starting_at(first) for source, first in parts])
-    if isinstance(samples, Subset):
-        return index_of(samples.whole).of_whole_groups(samples.numbers)
-    return SampleIndex.of(own_chunks(samples), all_scopes(samples))
+    return samples.sample_index
 
 
-def fingerprint_of(samples: SampleSequence, indexed: Callable[[SampleSequence], SampleIndex] = index_of) -> str:
-    """Return a hash of the data that does not depend on where it is kept. Stored loader states rely on its value."""
-    digest = hashlib.sha256()
-    if isinstance(samples, Mixture):
-        digest.update("".join(fingerprint_of(source, indexed) for source in samples.sources).encode())
-    elif isinstance(samples, Dataset):
-        digest.update("".join(entry.sha256 for entry in samples.manifest.files).encode())
-    elif isinstance(samples, FetchedSamples):
-        digest.update(samples.fingerprint.encode())
-    elif isinstance(samples, Subset):
-        digest.update(fingerprint_of(samples.whole).encode() + samples.numbers.tobytes())
-    else:
-        for facts in indexed(samples):
-            digest.update(np.asarray(facts).data)
-        for name in samples.schema.names:
-            for column in (chunk.columns[name] for chunk in own_chunks(samples) if name in chunk.columns):
-                digest.update(column.values[column.offsets[0] : column.offsets[-1]].data)
-        for images in filter(None, (chunk.images for chunk in own_chunks(samples))):
-            digest.update(b"".join(map(images.digest, images.numbers.tolist())))
-    return digest.hexdigest()[:32]
+def fingerprint_of(samples: SampleSequence, indexed: Callable[[SampleSequence], SampleIndex] | None = None) -> str:
+    return (samples.with_unscoped_ids() if indexed else samples).fingerprint

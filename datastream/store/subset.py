@@ -1,13 +1,20 @@
 """Some groups of a dataset, without a copy."""
 
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 import numpy as np
 import pyarrow as pa
 
 from datastream.sample.chunk import Chunk
 from datastream.sample.ids import Numbers
 from datastream.sample.images.spans import ImageSpans
+from datastream.sample.index import SampleIndex
 from datastream.sample.lazy import cached_property
 from datastream.sample.samples import SampleSequence
+
+if TYPE_CHECKING:
+    from datastream.store.dataset import Dataset
 
 
 class Subset(SampleSequence):
@@ -17,11 +24,34 @@ class Subset(SampleSequence):
     """
 
     def __init__(self, whole: SampleSequence, numbers: Numbers) -> None:
-        self.whole, self.numbers = whole, numbers
+        self._whole, self.numbers = whole, numbers
         self.channels, self.schema, self.origin = whole.channels, whole.schema, whole.origin
         starts = numbers.searchsorted(whole.chunk_starts)
         self._whole_chunks = np.flatnonzero(np.diff(starts))
         self.chunk_starts = np.append(starts[self._whole_chunks], len(numbers))
+
+    @property
+    def whole(self) -> SampleSequence:
+        return self._whole
+
+    def numbers_in_whole(self, indices: Numbers) -> Numbers:
+        return self.numbers.take(indices)
+
+    @property
+    def datasets(self) -> tuple["Dataset", ...]:
+        return self.whole.datasets
+
+    @property
+    def shard_starts(self) -> Numbers:
+        return np.unique(self.numbers.searchsorted(self.whole.shard_starts))
+
+    @cached_property
+    def sample_index(self) -> SampleIndex:
+        return self.whole.sample_index.of_whole_groups(self.numbers)
+
+    def _fingerprinted(self) -> Iterator[bytes]:
+        yield self.whole.fingerprint.encode()
+        yield self.numbers.tobytes()
 
     def rest(self) -> "Subset":
         return Subset(self.whole, np.delete(np.arange(len(self.whole)), self.numbers))

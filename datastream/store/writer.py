@@ -12,6 +12,7 @@ from datastream.errors import AlreadyExistsError, ConfigError, FormatError, Stor
 from datastream.sample.channel import Channel, merge_channels
 from datastream.sample.chunk import Chunk
 from datastream.sample.images.settings import ImageSettings, as_settings, common_settings
+from datastream.sample.index import IndexBuilder, with_spans
 from datastream.sample.origin import Origin
 from datastream.sample.sample import Sample
 from datastream.sample.samples import SampleBatches, Samples, SampleSequence, checked_batches
@@ -21,11 +22,9 @@ from datastream.sample.versions import rows_version
 from datastream.store.dataset import Dataset, hold_files
 from datastream.store.folder import Folder
 from datastream.store.importing.hf import hf_batches, is_hf_dataset
-from datastream.store.index import IndexBuilder, with_spans
 from datastream.store.ipc import deserialize, serialize
 from datastream.store.locate import folder_at
 from datastream.store.manifest import MANIFEST, PENDING, FileEntry, Manifest, is_own_name
-from datastream.store.mixture import Mixture
 from datastream.store.shards import cut_shards
 
 Mode = Literal["create", "append", "overwrite"]
@@ -65,7 +64,7 @@ def write_dataset(
     check_count("shard_bytes", shard_bytes)
     if shard_bytes > MAX_SHARD_BYTES:
         raise ConfigError(f"shard_bytes is {shard_bytes}, but the limit is {MAX_SHARD_BYTES}.")
-    if isinstance(samples, Mixture) and samples.weights is not None:
+    if isinstance(samples, SampleSequence) and samples.weights is not None:
         raise ConfigError("a dataset cannot store a mixture's weights. To join the sources, leave the weights out.")
     if isinstance(samples, SampleSequence):
         origin = origin or samples.origin

@@ -14,14 +14,9 @@ from datastream.plan.tree import Prefixes
 from datastream.sample.channel import BUILT_IN, LOSS_MASK, Channel, merge_channels
 from datastream.sample.chunk import Chunk
 from datastream.sample.images.column import PlacedImage
-from datastream.sample.lazy import cached_property
 from datastream.sample.prefixes import common_prefixes
 from datastream.sample.samples import SampleSequence
 from datastream.sample.targets import response_targets
-from datastream.store.dataset import Dataset
-from datastream.store.fetched import FetchedSamples
-from datastream.store.mixture import Mixture, fingerprint_of, index_of, sources_of, whole_of
-from datastream.store.subset import Subset
 
 # A batch from a worker finds its source here, so it need not carry the data through the pipe.
 _LIVE_SOURCES: "weakref.WeakValueDictionary[str, Source]" = weakref.WeakValueDictionary()
@@ -64,7 +59,7 @@ class Source:
     def __init__(self, samples: SampleSequence, key: str | None = None) -> None:
         self.samples = samples
         self.key = key or uuid.uuid4().hex
-        self.index = index_of(samples)
+        self.index = samples.sample_index
         self.sources = _describe_sources(samples)
         # A channel with a default has a value for every sample, so a loop can always rely on its key.
         declared = merge_channels(samples.channels, BUILT_IN.values())
@@ -73,8 +68,7 @@ class Source:
         # A chunk's part is filled when the chunk is first read, and takes no memory until then.
         self._extents = np.empty((len(samples), 3), np.int32)
         self._measured: set[int] = set()
-        whole, numbers = whole_of(samples)
-        self._within = None if numbers is None else (Source(whole), numbers)
+        self._holder: Source | None = None
         _LIVE_SOURCES.setdefault(self.key, self)  # last, so that no thread finds half a source
 
     @staticmethod
@@ -85,11 +79,12 @@ class Source:
         return Source, (self.samples, self.key)
 
     def rows(self, indices: NDArray[np.int64]) -> Rows:
-        if self._within:
-            return self._within[0].rows(self._within[1].take(indices))
-        if isinstance(self.samples, FetchedSamples):
-            held, places = self.samples.holding(indices)
-            return Source(held).rows(places)
+        held, places = self.samples.holding(indices)
+        if held is not self.samples:
+            holder = self._holder
+            if holder is None or holder.samples is not held:
+                holder = self._holder = Source(held)
+            return holder.rows(places)
         located, rows = self.samples.locate(indices)
         numbers = sorted(set(located.tolist()))
         chunks = list(map(self.samples.chunk, numbers))
@@ -101,8 +96,8 @@ class Source:
 
     def prefixes(self, indices: NDArray[np.int64], lengths: NDArray[np.int64]) -> Prefixes:
         """Read some samples, each up to its length, and return what they share."""
-        if isinstance(self.samples, FetchedSamples):  # their index says it
-            whole = Prefixes(self.samples.prefix_order, self.samples.common_prefixes)
+        if self.samples.known_prefixes:
+            whole = Prefixes(*self.samples.known_prefixes)
             places = whole.order.argsort().take(indices)
             order = places.argsort(kind="stable")
             shorter = np.minimum(lengths[order], np.roll(lengths[order], 1))
@@ -122,9 +117,9 @@ class Source:
         self._extents[held] = np.stack([lengths.cumsum() - lengths, responses.cumsum() - lengths, prompts], axis=1)
         self._measured.add(number)  # last: a thread or a fork that comes sooner writes the same values again
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
-        return fingerprint_of(self.samples)
+        return self.samples.fingerprint
 
     @property
     def mixing_fingerprint(self) -> str | None:
@@ -133,14 +128,9 @@ class Source:
         return hashlib.sha256(repr((self.sources.weights, self.sources.by)).encode()).hexdigest()[:16]
 
 
-def _is_stored(source: SampleSequence) -> bool:
-    return isinstance(source.whole if isinstance(source, Subset) else source, Dataset)
-
-
 def _describe_sources(samples: SampleSequence) -> Sources:
     shard_starts, first = [], 0
-    for source in sources_of(samples):
-        # Samples in memory are one shard, since how they happen to be chunked must not change their order.
-        shard_starts.append(first + (source.chunk_starts if _is_stored(source) else np.array([0, len(source)])))
+    for source in samples.sources:
+        shard_starts.append(first + source.shard_starts)
         first += len(source)
-    return Sources(shard_starts, samples.weights, samples.by) if isinstance(samples, Mixture) else Sources(shard_starts)
+    return Sources(shard_starts, samples.weights, samples.by)

@@ -12,7 +12,7 @@ from datastream.rollout import filter_zero_advantages, group_advantages
 from datastream.rollout.groups import grouping_of
 from datastream.sample.ids import keep_apart
 from datastream.sample.origin import Origin
-from datastream.store.mixture import as_samples, index_of
+from datastream.store.mixture import as_samples
 
 QWEN, LLAMA = Origin("qwen", "a" * 64), Origin("llama", "b" * 64)
 
@@ -67,9 +67,9 @@ def test_tenants_that_use_the_same_ids_are_other_rollouts_for_every_reader(tmp_p
     rows.append(replace(rows[0], adapter=None, group_id="another"))
     stored = write_dataset(tmp_path, rows)
     stored.verify()
-    for found in (grouping_of(rows), grouping_of(stored), index_of(Samples(rows)), index_of(stored)):
+    for found in (grouping_of(rows), grouping_of(stored), Samples(rows).sample_index, stored.sample_index):
         assert found.rollout.tolist() == [0, 1, 2, 3, 0, 5]
-    assert grouping_of(stored).group.tolist() == index_of(Samples(rows)).group.tolist() == [0, 0, 2, 2, 0, 5]
+    assert grouping_of(stored).group.tolist() == Samples(rows).sample_index.group.tolist() == [0, 0, 2, 2, 0, 5]
 
 
 def random_write(rng, first):
@@ -142,7 +142,7 @@ def test_no_join_slice_copy_export_or_send_changes_the_advantages_of_ids_that_co
             data = MOVES[move](data, next(paths), rng)
             found = {int(s.tokens[-1]): s.advantages.item() for s in group_advantages(data)}
             assert found == pytest.approx(expected), move
-            assert np.array_equal(grouping_of(data), index_of(data)[-2:]), move
+            assert np.array_equal(grouping_of(data), data.sample_index[-2:]), move
 
 
 def test_the_origin_stays_with_the_rows(two_writes, tmp_path):

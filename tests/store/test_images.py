@@ -24,7 +24,6 @@ from datastream.sample.images.column import SPAN_FIELDS
 from datastream.sample.images.encoded import MAX_IMAGE_BYTES
 from datastream.sample.prefixes import common_prefixes
 from datastream.select import select_dataset, split_dataset
-from datastream.store.mixture import fingerprint_of
 from tests.images import FAMILIES, PLACEHOLDER, SETTINGS, about, drawn, processed, tiny_processor
 from tests.store.test_remote import far, reads
 from tools.export_schemas import FOLDER
@@ -279,7 +278,7 @@ def test_images_count_for_duplicates_splits_and_fingerprints(tmp_path):
     assert open_dataset(tmp_path / "out") == samples.take([0, 1, 3])
     train, test = split_dataset(tmp_path / "out", tmp_path / "split", test=1)
     assert sorted(sample.images for sample in (*train, *test)) == sorted([[A], [B], [B, A]])
-    assert fingerprint_of(samples[:1]) == fingerprint_of(samples[2:3]) != fingerprint_of(samples[1:2])
+    assert samples[:1].fingerprint == samples[2:3].fingerprint != samples[1:2].fingerprint
 
 
 def test_turns_join_only_if_their_images_do():

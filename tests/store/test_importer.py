@@ -9,7 +9,7 @@ from datastream import DataStream, Sample, Samples, open_dataset, write_dataset
 from datastream.convert import convert_dataset
 from datastream.errors import DatastreamWarning
 from datastream.store.importing.importer import BadRow, import_rows
-from datastream.store.mixture import as_samples, fingerprint_of
+from datastream.store.mixture import as_samples
 
 
 def samples_of(rows):
@@ -127,15 +127,11 @@ def test_names_and_values_are_read_as_people_write_them():
 def test_columns_that_nothing_is_taken_from_are_named_once():
     rows = datasets.Dataset.from_dict({"input_ids": [[1, 2]], "text": ["a"], "token_weights": [[1, 2]]})
     with pytest.warns(DatastreamWarning, match=r"\['text', 'token_weights'\]") as caught:
-        fingerprint_of(as_samples(rows))
+        as_samples(rows)
     assert len(caught) == 1
 
 
 def test_stored_loader_states_still_know_a_tokenized_dataset():
     rows = {"input_ids": [[5, 6, 7], [8, 9]], "labels": [[-100, -100, 7], [8, 9]], "loss_weights": [[1, 1, 2], [3, 4]]}
     samples = as_samples(datasets.Dataset.from_dict(rows))
-    assert (
-        fingerprint_of(samples)
-        == fingerprint_of(pickle.loads(pickle.dumps(samples)))
-        == "1b15ba9af051de750c58ea9a25bed6f9"
-    )
+    assert samples.fingerprint == pickle.loads(pickle.dumps(samples)).fingerprint == "1b15ba9af051de750c58ea9a25bed6f9"

@@ -2,7 +2,7 @@ import msgspec
 import numpy as np
 
 from datastream import DataStream, Sample, open_dataset, write_dataset
-from datastream.store.index import SampleIndex
+from datastream.sample.index import SampleIndex
 from datastream.store.ipc import serialize
 from datastream.store.manifest import MANIFEST, FileEntry
 

@@ -19,7 +19,6 @@ from datastream.errors import StorageError
 from datastream.sample import samples as samples_module
 from datastream.store import dataset as dataset_module
 from datastream.store import manifest as manifest_module
-from datastream.stream import source as source_module
 from datastream.stream.source import Source
 
 SAMPLES = [Sample([n] * (2 + n % 5), 1, group_id=str(n % 3)) for n in range(120)]
@@ -109,7 +108,7 @@ def test_threads_that_read_shards_for_the_first_time_get_the_right_rows(source):
     [
         (dataset_module, "deserialize", lambda data: data.sample_index.length.tolist()),
         (dataset_module, "deserialize", lambda data: data[3]),
-        (source_module, "fingerprint_of", lambda data: Source(data).fingerprint),
+        (samples_module, "own_chunks", lambda data: data[:4].fingerprint),
         (samples_module, "batches_apart", lambda data: data[58:62].table),
         (manifest_module, "sample_schema", lambda data: open_dataset(data.location).schema),
     ],

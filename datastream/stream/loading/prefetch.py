@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 from datastream.errors import ConfigError
 from datastream.plan.planner import Planner, Step
 from datastream.sample.samples import SampleSequence
-from datastream.store.dataset import Dataset
 from datastream.store.manifest import FileEntry
-from datastream.store.mixture import sources_of, whole_of
 from datastream.store.objects.background import Background
 from datastream.store.objects.cache import Cache
 from datastream.store.objects.remote import RemoteFolder
@@ -26,14 +24,15 @@ class Prefetcher:
         self._shards: dict[int, tuple[RemoteFolder, FileEntry]] = {}
         self._indexes: list[tuple[Cache, FileEntry]] = []
         options, first, needed = planner.options, 0, Counter[Cache]()
-        self._whole, self._numbers = whole_of(samples)
-        for source in sources_of(self._whole):
-            if isinstance(source, Dataset) and isinstance(folder := source.folder, RemoteFolder):
-                shards, index = source.manifest.shards, source.manifest.index
-                self._shards |= {number: (folder, entry) for number, entry in enumerate(shards, first)}
-                self._indexes += [(folder.cache, entry) for entry in index]
-                window = sorted(entry.bytes for entry in shards)[-(options.shuffle_window if options.shuffle else 1) :]
-                needed[folder.cache] += sum(window) + sum(entry.bytes for entry in index)
+        window = options.shuffle_window if options.shuffle else 1
+        for source in samples.whole.sources:
+            for dataset in source.datasets:
+                if isinstance(dataset.folder, RemoteFolder):
+                    folder, shards, index = dataset.folder, dataset.manifest.shards, dataset.manifest.index
+                    self._shards |= {number: (folder, entry) for number, entry in enumerate(shards, first)}
+                    self._indexes += [(folder.cache, entry) for entry in index]
+                    largest = sorted(entry.bytes for entry in shards)[-window:]
+                    needed[folder.cache] += sum(largest) + sum(entry.bytes for entry in index)
             first += len(source.chunk_starts) - 1
         for cache, size in needed.items():
             if size > cache.capacity:
@@ -41,7 +40,7 @@ class Prefetcher:
                     f"the index and shuffle_window shards take {size} bytes, but cache_bytes is "
                     f"{cache.capacity}, so each step would download shards again. Raise it, or lower shuffle_window."
                 )
-        windows = options.shuffle_window * len(sources_of(samples))
+        windows = options.shuffle_window * len(samples.sources)
         self._lookahead = len(planner.units) * min(windows, first) // max(first, 1)
         self._background = Background()
         # Steps, and the shards that are on their way for them. It is one value, so that threads see a matching pair.
@@ -74,8 +73,9 @@ class Prefetcher:
 
     def _remote_shards(self, samples: NDArray[np.int64]) -> list[int]:
         """Return the remote shards of some samples, in the order of their first use."""
-        shards = self._whole.locate(samples if self._numbers is None else self._numbers[samples])[0]
-        first_use = np.full(len(self._whole.chunk_starts), len(shards))
+        whole = self._samples.whole
+        shards, _ = whole.locate(self._samples.numbers_in_whole(samples))
+        first_use = np.full(len(whole.chunk_starts), len(shards))
         np.minimum.at(first_use, shards, np.arange(len(shards)))
         in_order = shards[np.sort(first_use[first_use < len(shards)])]
         return [shard for shard in in_order.tolist() if shard in self._shards]
