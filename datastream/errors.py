@@ -9,6 +9,7 @@ __all__ = [
     "ConvertError",
     "DatastreamError",
     "DatastreamWarning",
+    "EngineError",
     "FormatError",
     "NotFoundError",
     "OutOfRangeError",
@@ -54,6 +55,10 @@ class QueueError(DatastreamError, ConnectionError):
 
 class QueueTimeoutError(QueueError, TimeoutError):
     """A rollout queue did not have the samples, or the room, in time."""
+
+
+class EngineError(DatastreamError, ConnectionError):
+    """An inference engine or a recorder cannot be reached, refuses a request, or gives an answer unfit to train on."""
 
 
 class NotFoundError(DatastreamError, FileNotFoundError):
