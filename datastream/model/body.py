@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from datastream.errors import ConfigError, DatastreamError
 from datastream.model.attention.kernels import Scoring, sdpa_by_segment, varlen_layer_problem
 from datastream.model.attention.mixers import separate_mixers
-from datastream.model.attention.rows import Row, hidden_states
+from datastream.model.attention.rows import PackedRow, hidden_states
 from datastream.model.attention.segments import Segments
 from datastream.model.attention.transformers_hook import RowPass, using_attention
 from datastream.model.head import Head
@@ -18,11 +18,11 @@ from datastream.model.looped.latents import LATENT_SEED, latent_noise
 from datastream.model.looped.protocol import LoopedModel, is_looped
 from datastream.model.probe import MODEL_ERRORS, agree, forked_probe, image_probe, on_trial, probe, rounding
 from datastream.model.traits import has_long_rope, mixing_problem, text_config, without_adapters
-from datastream.model.vision import Sight, check_reads
+from datastream.model.vision import ImageInputs, check_reads
 from datastream.sample.images.settings import ImageSettings
 
 
-class Parts(ABC):
+class BodyAndHead(ABC):
     model: Any
     body: Any
     head: Head
@@ -32,7 +32,9 @@ class Parts(ABC):
     varlen_problem: str | None = None
 
     @abstractmethod
-    def states(self, row: Row, *, alone: bool, per_loop: bool = False, sight: Sight | None = None) -> Tensor:
+    def states(
+        self, row: PackedRow, *, alone: bool, per_loop: bool = False, images: ImageInputs | None = None
+    ) -> Tensor:
         """Return `[..., 1, t, width]`. `alone` says that the row is one whole sample."""
 
     def check_reads(self, settings: ImageSettings) -> None:
@@ -40,12 +42,14 @@ class Parts(ABC):
         check_reads(self.model, settings)
 
 
-class LoopedParts(Parts):
+class LoopedBodyAndHead(BodyAndHead):
     def __init__(self, model: LoopedModel) -> None:
         self.model = self.body = model
         self.head = Head(model)
 
-    def states(self, row: Row, *, alone: bool, per_loop: bool = False, sight: Sight | None = None) -> Tensor:
+    def states(
+        self, row: PackedRow, *, alone: bool, per_loop: bool = False, images: ImageInputs | None = None
+    ) -> Tensor:
         model: LoopedModel = self.model
         noise, first_loop = None, 0 if per_loop else model.loops - 1
         if model.latent_size:
@@ -57,7 +61,7 @@ class LoopedParts(Parts):
         return states if per_loop else states[0]
 
 
-class TransformersParts(Parts):
+class TransformersBodyAndHead(BodyAndHead):
     """The parts of a transformers causal model. Its own forward pass, on two short samples, is the judge."""
 
     def __init__(self, model: Any) -> None:
@@ -77,12 +81,14 @@ class TransformersParts(Parts):
                 self.packing_problem = mixing_problem(model, has_mixers) or self._tried_packing_problem()
             self.sharing_problem = self.packing_problem or self._tried_sharing_problem()
 
-    def states(self, row: Row, *, alone: bool, per_loop: bool = False, sight: Sight | None = None) -> Tensor:
+    def states(
+        self, row: PackedRow, *, alone: bool, per_loop: bool = False, images: ImageInputs | None = None
+    ) -> Tensor:
         if per_loop:
             raise ConfigError(f"a {type(self.model).__name__} is not a looped model, so it has no log-probs per loop.")
-        seen = sight.inputs(row) if sight else {}
+        seen = images.inputs(row) if images else {}
         # One whole sample needs nothing of a model, which then keeps its own attention if that is right.
-        if alone and (self.packing_problem or not (self._ignores_its_cap or sight)):
+        if alone and (self.packing_problem or not (self._ignores_its_cap or images)):
             output = self._with_own_attention(self.body, **{"input_ids": row.input_ids} | seen)
         else:
             with (current := RowPass(row, self._config)).active():
@@ -168,17 +174,17 @@ class TransformersParts(Parts):
                 model if self.body is model else model.base_model, **batch.model_inputs()
             )
             vars(model.base_model).update(kept)  # Qwen remembers an offset of positions for the next call
-            body = functools.partial(self.states, alone=alone, sight=Sight(model, batch))
+            body = functools.partial(self.states, alone=alone, images=ImageInputs(model, batch))
             actual = hidden_states(body, batch, sdpa_by_segment, serial=alone).values
         if not agree(actual, expected[0][is_token], 5e-2 if is_cast else rounding(model)):
             return "its own forward pass gives other results for them than datastream's"
         return None
 
 
-def take_apart(model: Any) -> Parts:
+def take_apart(model: Any) -> BodyAndHead:
     model = without_adapters(model)
     if is_looped(model):
-        return LoopedParts(model)
+        return LoopedBodyAndHead(model)
     if not hasattr(model, "get_decoder"):
         raise ConfigError(f"a {type(model).__name__} is not a transformers model. Load one with AutoModelForCausalLM.")
-    return TransformersParts(model)
+    return TransformersBodyAndHead(model)

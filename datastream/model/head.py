@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from datastream.errors import ConfigError, check_count
-from datastream.losses.declaration import Scores
+from datastream.losses import Scores
 from datastream.model.attention.rows import States
 from datastream.model.attention.segments import upload
 from datastream.stream.batch import Batch

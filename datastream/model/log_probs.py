@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from datastream.errors import check_temperature
-from datastream.losses.declaration import Scores
+from datastream.losses import Scores
 from datastream.model.runner import BackendName, Runner
 from datastream.stream.batch import Batch
 
@@ -54,7 +54,6 @@ class LogProbModel(nn.Module):
             per_loop: Gives a looped model's results after each loop, as `[loops, n, T]`.
         """
         check_temperature(temperature)
-        scores: Scores = self.runner.parts.head.scores(
-            self.runner.states(batch, per_loop), batch, temperature, entropy, ids
-        )
+        states = self.runner.states(batch, per_loop)
+        scores: Scores = self.runner.parts.head.scores(states, batch, temperature, entropy, ids)
         return scores if entropy or ids is not None else scores.log_probs

@@ -28,13 +28,16 @@ _TOKENS = 12
 
 def probe(model: Any, layout: Layout = "packed", seed: int = 0) -> Batch:
     """Return a batch of two samples of different lengths. The seed changes only the first."""
-    embeddings, length = model.get_input_embeddings(), min(_TOKENS, context_of(model) or _TOKENS)
-    first = (length - 1) // 2 or 1
-    parts = [
-        torch.randint(embeddings.num_embeddings, (size,), generator=torch.Generator().manual_seed(own), device="cpu")
-        for size, own in ((first, seed + 1), (max(length - first, 1), 0))
-    ]
-    return _batch(model, parts, layout)
+    length = min(_TOKENS, context_of(model) or _TOKENS)
+    first = _random_tokens(model, (length - 1) // 2, seed + 1)
+    second = _random_tokens(model, length - len(first), 0)
+    return _batch(model, [first, second], layout)
+
+
+def _random_tokens(model: Any, count: int, seed: int) -> Tensor:
+    vocabulary = model.get_input_embeddings().num_embeddings
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(vocabulary, (max(count, 1),), generator=generator, device="cpu")
 
 
 def forked_probe(model: Any) -> Batch:
@@ -49,7 +52,8 @@ def image_probe(model: Any, settings: ImageSettings, layout: Layout = "padded") 
     if settings.family == "idefics3":  # or it would scale the image up to many tiles
         settings = msgspec.structs.replace(settings, pixels=settings.pixels | {"do_image_splitting": False})
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8))
-    image.save(file := io.BytesIO(), "BMP")
+    file = io.BytesIO()
+    image.save(file, "BMP")
     text = [token for token in probe(model)["input_ids"][0].tolist() if token != settings.placeholder]
     placeholders = [settings.placeholder] * (settings.block or Pixels(settings).patches("an image", image))
     tokens = [*text[:3], *settings.before_last_block, *placeholders, *text[3:]]
@@ -67,6 +71,7 @@ def _first_batch(model: Any, samples: Samples, layout: Layout) -> Batch:
 
 
 def agree(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Tell whether the error's norm is within that share of the expected norm."""
     actual, expected = actual.float(), expected.float()
     return actual.shape == expected.shape and bool((actual - expected).norm() <= tolerance * expected.norm())
 
@@ -78,6 +83,7 @@ def rounding(model: Any) -> float:
 
 @contextmanager
 def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    """Turn dropout on or off for a while, and then give each module its own mode back."""
     before = [(module, module.training) for module in model.modules()]
     # At `eval()`, transformers would pick kernels for inference. They outlast the block, and may have no backward pass.
     if training or torch.is_grad_enabled():

@@ -13,7 +13,7 @@ from datastream.model.attention.kernels import sdpa_by_segment, varlen, varlen_p
 from datastream.model.attention.rows import States, hidden_states
 from datastream.model.body import take_apart
 from datastream.model.traits import has_long_rope, rotary_problem, text_config
-from datastream.model.vision import Sight
+from datastream.model.vision import ImageInputs
 from datastream.stream.batch import Batch
 
 BackendName = Literal["auto", "serial", "sdpa-reference", "varlen"]
@@ -85,15 +85,15 @@ class Runner:
             raise ConfigError(f"a {type(parts.model).__name__} cannot run this batch: {problem}. Lower max_length.")
         name = self.backend().name
         serial = name == "serial" or (batch.layout == "tree" and not self.can_share)
-        sight = None
+        seen = None
         if (images := batch.plan.images) is not None:
             parts.check_reads(images.settings)
-            sight = Sight(parts.model, batch)
+            seen = ImageInputs(parts.model, batch)
             if name == "varlen" and images.block_stops() is not None:
                 if self.asked == "varlen":
                     raise ConfigError("the varlen backend cannot attend both ways within an image. Use 'auto'.")
                 name = "sdpa-reference"
-        body = functools.partial(parts.states, alone=serial and not is_slice, per_loop=per_loop, sight=sight)
+        body = functools.partial(parts.states, alone=serial and not is_slice, per_loop=per_loop, images=seen)
         kernel = varlen if name == "varlen" else sdpa_by_segment
         return hidden_states(body, batch, kernel, serial=serial, passes=self._passes(batch) if serial else 1)
 

@@ -25,24 +25,27 @@ def without_adapters(model: Any) -> Any:
 
 
 def text_config(model: Any) -> Any:
+    """Return the config of the model's language part, or None if it has no config."""
     config = getattr(model, "config", None)
-    return config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
+    if config is not None and hasattr(config, "get_text_config"):
+        return config.get_text_config()
+    return config
 
 
 def context_of(model: Any) -> int | None:
     """Return the most tokens that the model takes in a sample, if it states a limit."""
-    return max(getattr(text_config(model), "max_position_embeddings", None) or 0, 0) or None
+    limit: int | None = getattr(text_config(model), "max_position_embeddings", None)
+    return limit if limit is not None and limit > 0 else None
 
 
 def mixing_problem(model: Any, mixers_are_apart: bool = False) -> str | None:
     """Return what, other than causal attention, would let one sample of a row affect the next."""
     config = text_config(model)
     known = {"full_attention", "sliding_attention", *(_WITH_MIXERS if mixers_are_apart else ())}
-    if others := set(getattr(config, "layer_types", None) or ()) - known:
+    others = set(getattr(config, "layer_types", None) or ()) - known
+    if others:
         kinds = sorted({_LAYER_KINDS.get(kind, kind.replace("_", "-")) for kind in others})
         return f"it has {' and '.join(kinds)} layers, which do not stop at the end of a sample"
-    if getattr(model, "_is_stateful", False) and not mixers_are_apart:
-        return "it carries a recurrent state from token to token"
     if getattr(config, "alibi", False) or getattr(config, "model_type", None) in ("bloom", "mpt"):
         return "its attention uses ALiBi, which takes a whole row for one sample"
     return None
@@ -59,8 +62,12 @@ def rotary_problem(model: Any, lengths: Sequence[int]) -> str | None:
             limit = rope.get("original_max_position_embeddings") or text_config(model).original_max_position_embeddings
             if min(lengths) <= limit < max(lengths):
                 return f"LongRoPE changes the angles of all samples when one has over {limit} tokens"
-        elif rope.get("rope_type") == "dynamic" and max(lengths) > (limit := context_of(model) or max(lengths)):
-            return f"dynamic RoPE changes the angles of all samples, later ones too, when one has over {limit} tokens"
+        elif rope.get("rope_type") == "dynamic":
+            limit = context_of(model)
+            if limit is not None and max(lengths) > limit:
+                return (
+                    f"dynamic RoPE changes the angles of all samples, later ones too, when one has over {limit} tokens"
+                )
     return None
 
 

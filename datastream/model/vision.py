@@ -9,11 +9,11 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from datastream.errors import ConfigError
-from datastream.model.attention.rows import Row
-from datastream.model.attention.segments import upload
+from datastream.model.attention.rows import PackedRow
 from datastream.model.probe import image_probe
 from datastream.sample.images.settings import ImageSettings
 from datastream.stream.batch import Batch
+from datastream.stream.upload import upload
 
 
 def vision_modules(model: Any) -> list[nn.Module]:
@@ -33,25 +33,30 @@ def tower_parameters(model: Any) -> list[nn.Parameter]:
 
 
 def check_reads(model: Any, settings: ImageSettings) -> None:
+    """Refuse a model that reads no images, or that marks their places with another token than the data does."""
     if not vision_modules(model):
         raise ConfigError(
             f"the data has images, but a {type(model).__name__} reads only text. Use a vision model, loaded with "
             "AutoModelForImageTextToText."
         )
-    if (own := getattr(model.config, "image_token_id", None)) != settings.placeholder:
+    own = getattr(model.config, "image_token_id", None)
+    if own != settings.placeholder:
         raise ConfigError(
             f"in the data, an image's placeholder is the token {settings.placeholder}, but in this model it is {own}. "
             "Convert the data with the model's own processor."
         )
 
 
-class Sight:
+class ImageInputs:
     """The features of a batch's images. The vision tower runs once, however many rows or samples use an image."""
 
     def __init__(self, model: Any, batch: Batch) -> None:
         assert batch.plan.images is not None
-        self._model, self._images, self._device = model, batch.plan.images, batch["input_ids"].device
-        modules, pixels = nn.ModuleList(vision_modules(model)), batch.images
+        self._model = model
+        self._images = batch.plan.images
+        self._device = batch["input_ids"].device
+        modules = nn.ModuleList(vision_modules(model))
+        pixels = batch.images
         if not pixels and any(isinstance(each, FSDPModule | FullyShardedDataParallel) for each in modules.modules()):
             # A sharded tower gathers its weights in each pass, so a rank without an image must take one too.
             pixels = image_probe(model, self._images.settings).images
@@ -71,18 +76,19 @@ class Sight:
         dtype = next(vision_modules(self._model)[0].parameters()).dtype
         pixels = pixels | {"pixel_values": pixels["pixel_values"].to(dtype)}
         output = self._model.base_model.get_image_features(**pixels, return_dict=True)
-        features, needed = flat(output.pooler_output), int(self._images.features.max()) + 1
+        features = flat(output.pooler_output)
+        needed = int(self._images.features.max()) + 1
         if needed not in (0, len(features)):
             raise ConfigError(
                 f"the batch has {needed} placeholders for images, but the model turns its images into {len(features)} "
-                "tokens. "
-                "Convert the data with the model's own processor."
+                "tokens. Convert the data with the model's own processor."
             )
         return features, [flat(level) for level in getattr(output, "deepstack_features", None) or ()]
 
     def _rotary_positions(self, batch: Batch) -> Tensor:
         """Return `[3, positions]` for M-RoPE, which counts an image's rows and columns."""
-        images, placement, rope_index = self._images, batch.plan.placement, self._model.base_model.get_rope_index
+        images, placement = self._images, batch.plan.placement
+        rope_index = self._model.base_model.get_rope_index
         assert images.grids is not None
         positions = torch.from_numpy(placement.offsets().ravel()).repeat(3, 1)
         slots = placement.bounds.searchsorted(images.spans[:, 0], "right") - 1
@@ -94,7 +100,7 @@ class Sight:
             positions[:, own] = found[:, 0]
         return positions
 
-    def inputs(self, row: Row) -> dict[str, Any]:
+    def inputs(self, row: PackedRow) -> dict[str, Any]:
         """Return what takes the place of the row's `input_ids`."""
         embeddings = self._model.get_input_embeddings()(row.input_ids) + self._zero
         inputs: dict[str, Any] = {"input_ids": None}
@@ -102,7 +108,8 @@ class Sight:
             inputs["position_ids"] = upload(self._positions.numpy()[:, None, row.places], self._device)
         if self._features is not None:
             wanted = np.where(row.places >= 0, self._images.features[row.places], -1)
-            columns, rows = upload(np.flatnonzero(wanted >= 0), self._device), upload(wanted[wanted >= 0], self._device)
+            columns = upload(np.flatnonzero(wanted >= 0), self._device)
+            rows = upload(wanted[wanted >= 0], self._device)
             embeddings = embeddings.index_copy(1, columns, self._features[rows][None].to(embeddings.dtype))
             if self._deep:  # Qwen3-VL adds these to the hidden states of its first layers
                 inputs["visual_pos_masks"] = upload(wanted[None], self._device) >= 0

@@ -25,7 +25,8 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], body: nn.Module
 
 
 def restore_wrappers(module: nn.Module, *unused: Any) -> None:
-    if getattr(found := vars(module).get("forward"), "func", None) is not _wrapped:
+    found = vars(module).get("forward")
+    if getattr(found, "func", None) is not _wrapped:
         module.forward = functools.partial(_wrapped, module, found)
 
 

@@ -16,8 +16,11 @@ class Prefixes(NamedTuple):
 
     def between(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
         """Return what each of some places in the order shares with the one before it, if they ascend there."""
-        least = np.minimum.reduceat(np.append(self.common, 0), places + 1) if len(places) else places
-        return np.roll(least, 1) * (np.diff(places, prepend=len(self.order)) > 0)
+        if not len(places):
+            return places
+        least = np.minimum.reduceat(np.append(self.common, 0), places + 1)
+        ascends = np.diff(places, prepend=len(self.order)) > 0
+        return np.where(ascends, np.roll(least, 1), 0)
 
     def among(self, chosen: NDArray[np.bool_]) -> "Prefixes":
         """Return the prefixes of some of the samples, which are numbered anew."""
@@ -44,16 +47,20 @@ class Nodes(NamedTuple):
     @classmethod
     def of(cls, prefixes: Prefixes, placement: Placement, geometry: Geometry) -> "Nodes":
         # Number the nodes in sorted order first, where a sample's path starts with that of the one before it.
-        index, count, before = np.full(placement.width, -1), 0, 0
-        starts, lengths = placement.bounds[prefixes.order].tolist(), placement.lengths[prefixes.order].tolist()
+        index = np.full(placement.width, -1)
+        count = before = 0
+        starts = placement.bounds[prefixes.order].tolist()
+        lengths = placement.lengths[prefixes.order].tolist()
         for start, length, common in zip(starts, lengths, prefixes.common.tolist(), strict=True):
             index[start : start + common] = index[before : before + common]
             index[start + common : start + length] = np.arange(count, count + length - common)
-            count, before = count + length - common, start
+            count += length - common
+            before = start
         firsts = np.full(count + 1, placement.width)
         np.minimum.at(firsts, index, np.arange(placement.width))
         order = firsts[:-1].argsort()
-        sources, numbers = firsts[order], np.append(order.argsort(), -1)
+        sources = firsts[order]
+        numbers = np.append(order.argsort(), -1)
         return cls(numbers[index], sources, placement.offsets()[0, sources], geometry.round_width(max(count, 1)))
 
     def padded(self, values: NDArray[np.generic], fill: float) -> NDArray[np.generic]:

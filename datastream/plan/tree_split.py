@@ -84,7 +84,8 @@ class SortedItems:
 
 def _even_runs(costs: Integers, shared: Integers, ranks: int) -> Integers:
     """Cut the items into runs, so that the costliest run is as cheap as it can be."""
-    ends, again = np.append(0, np.cumsum(costs - shared)).tolist(), shared.tolist()
+    ends = np.append(0, np.cumsum(costs - shared)).tolist()
+    again = shared.tolist()  # what a run that starts at each item computes a second time
 
     def cuts(limit: int) -> list[int]:
         found = [0]
@@ -92,14 +93,19 @@ def _even_runs(costs: Integers, shared: Integers, ranks: int) -> Integers:
             found.append(bisect_right(ends, ends[found[-1]] - again[found[-1]] + limit) - 1)
         return found
 
+    def is_enough(limit: int) -> bool:
+        return cuts(limit)[-1] == len(costs)
+
     limits = range(int(costs.max()), ends[-1] + 1)
-    sizes = np.diff(cuts(limits[bisect_right(limits, False, key=lambda limit: cuts(limit)[-1] == len(costs))]))
+    lowest = limits[bisect_right(limits, False, key=is_enough)]
+    sizes = np.diff(cuts(lowest))
     return np.repeat(np.arange(len(sizes)), sizes)
 
 
 def _cut_to_fit(nodes: Integers, common: Integers, capacity: int) -> Integers:
     """Cut items into runs of at most `capacity` nodes, where the least is lost, and return each item's run."""
-    ends, again = np.append(0, np.cumsum(nodes - common)).tolist(), common.tolist()
+    ends = np.append(0, np.cumsum(nodes - common)).tolist()
+    again = common.tolist()
     price = capacity * _PRICE_OF_A_BATCH
     # The places where the last run could start, each with all that is lost if it does. The cheapest is first.
     starts: deque[tuple[float, int]] = deque()

@@ -65,20 +65,24 @@ def place_images(
     Args:
         repeats: Gives an image once for each use, as a model's own forward pass takes them, and not just once.
     """
-    settings, features = pixels.settings, np.full(tokens.size, -1, np.int32)
-    known: dict[Hashable, tuple[int, int]] = {}
+    settings = pixels.settings
+    features = np.full(tokens.size, -1, np.int32)
+    known: dict[Hashable, tuple[int, int]] = {}  # each image's number, and its first row of features
     made: list[dict[str, NDArray[Any]]] = []
     spans, total = [], 0
     for sample, own, origin, length in zip(samples, images, placement.bounds, placement.lengths, strict=False):
         for number, image in enumerate(image for image in own if image.stop <= length):
             start, stop = origin + image.start, origin + image.stop
             places = start + np.flatnonzero(tokens.ravel()[start:stop] == settings.placeholder)
-            if (key := start if repeats else (image.digest, len(places))) not in known:
-                known[key], total = (len(made), total), total + len(places)
+            key = start if repeats else (image.digest, len(places))
+            if key not in known:
+                known[key] = len(made), total
+                total += len(places)
                 made.append(pixels.of(f"sample {sample}: image {number}", image.data, len(places)))
-            features[places] = known[key][1] + np.arange(len(places))
-            spans.append((start, stop, known[key][0]))
-    axis = int(settings.family == "idefics3")  # it takes the tiles of all images as those of one sample
+            number_in_batch, first_row = known[key]
+            features[places] = first_row + np.arange(len(places))
+            spans.append((start, stop, number_in_batch))
+    axis = 1 if settings.family == "idefics3" else 0  # it takes the tiles of all images as those of one sample
     arrays = {name: np.concatenate([own[name] for own in made], axis) for name in (made[0] if made else ())}
     placed = BatchImages(settings, features, np.array(spans, np.int64).reshape(-1, 3), arrays.get("image_grid_thw"))
     return placed, {IMAGE_KEY + name: values for name, values in arrays.items()}

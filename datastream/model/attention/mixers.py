@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from datastream.errors import ConfigError
 from datastream.model.attention.transformers_hook import PASS_KEYWORD, RowPass
@@ -58,7 +58,7 @@ def _mix(mixer: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **op
     # Activation checkpointing calls a layer again with the same arguments, so the pass comes along then too.
     is_told = PASS_KEYWORD in options
     current = options.pop(PASS_KEYWORD) if is_told else _LAYERS_PASS.get()
-    if torch._C._current_graph_task_id() == -1:
+    if not ModuleTracker().is_bw:
         vars(mixer)["_was_handed_a_row"] = current is not None and not is_told
     elif current is None and vars(mixer).get("_was_handed_a_row"):
         raise ConfigError(

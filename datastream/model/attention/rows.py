@@ -21,7 +21,7 @@ from datastream.stream.collectives import gather_context
 
 
 @dataclass(frozen=True)
-class Row:
+class PackedRow:
     """The tokens that go through the body in one pass, as a single row of t."""
 
     batch: Batch
@@ -62,7 +62,7 @@ class Row:
         return Paths(self.segments, self.columns.device)
 
 
-Body = Callable[[Row], Tensor]
+Body = Callable[[PackedRow], Tensor]
 """Maps a row to its hidden states, `[..., 1, t, width]`. It mixes positions only through the row's methods."""
 
 
@@ -86,7 +86,7 @@ def hidden_states(body: Body, batch: Batch, kernel: Kernel, *, serial: bool, pas
     rows, stops = [], batch.plan.images and batch.plan.images.block_stops()
     for own, shares in zip(columns, each_pass, strict=True):
         segments = Segments(shares, parallel.cp_rank, bounds, device, block_stops=stops)
-        rows.append(Row(batch, upload(own, device), segments, kernel, shares[parallel.cp_rank]))
+        rows.append(PackedRow(batch, upload(own, device), segments, kernel, shares[parallel.cp_rank]))
     parts = [body(row) for row in rows] + [body(rows[0])[..., :0, :] for _ in range(passes - len(rows))]
     states = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=-2)).squeeze(-3)
     return States(states, np.concatenate(columns).searchsorted(np.arange(len(local))))
@@ -103,7 +103,7 @@ def _tree_states(body: Body, batch: Batch, nodes: Nodes, kernel: Kernel) -> Stat
         stops = np.where((places >= 0) & (stops[places] > 0), stops[places] - places + np.arange(nodes.width), 0)
     segments = Segments(held, parallel.cp_rank, bounds, device, ancestors, stops)
     columns = torch.arange(len(held[0]), device=device)
-    states = body(Row(batch, columns, segments, kernel, places[held[parallel.cp_rank]], is_tree=True)).squeeze(-3)
+    states = body(PackedRow(batch, columns, segments, kernel, places[held[parallel.cp_rank]], is_tree=True)).squeeze(-3)
     # A position's node may be on another context rank.
     states = gather_context(states.movedim(-2, 0), parallel).movedim(0, -2)
     return States(states, np.concatenate(held).argsort()[batch.plan.sliced(nodes.of_positions[None])[0]])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from datastream.sample.lazy import cached_property
+from datastream.stream.upload import upload as upload
 
 # Below this many keys, one masked call for several segments costs less than a call for each.
 _CALL_KEYS = 64
@@ -121,7 +122,3 @@ def causal_mask(queries: int, keys: int, window: int | None, device: torch.devic
     mask, first = torch.ones(queries, keys, dtype=torch.bool, device=device), keys - queries - max(ahead, 0)
     mask = mask.tril(first) if ahead < 0 else mask
     return mask if window is None else mask.triu(first - window + 1)
-
-
-def upload(array: NDArray[np.integer], device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")

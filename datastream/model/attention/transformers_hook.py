@@ -11,7 +11,7 @@ from transformers.masking_utils import causal_mask_function
 
 from datastream.errors import ConfigError
 from datastream.model.attention.kernels import Scoring
-from datastream.model.attention.rows import Row
+from datastream.model.attention.rows import PackedRow
 
 BY_SEGMENT, PASS_KEYWORD = "datastream_segments", "datastream_pass"
 _EXTRA_INPUTS = {"position_bias": "a bias by position", "alibi": "ALiBi"}
@@ -23,7 +23,8 @@ _SWITCH = threading.RLock()
 def using_attention(config: Any, name: str | None) -> Iterator[None]:
     """Switch a model's attention, and then back so that it can still generate. None keeps it as it is."""
     with _SWITCH:
-        if name is None or (before := config._attn_implementation) == name:
+        before = config._attn_implementation
+        if name in (None, before):
             yield
             return
         config._attn_implementation = name
@@ -36,7 +37,7 @@ def using_attention(config: Any, name: str | None) -> Iterator[None]:
 class RowPass:
     """A row's way through a model. It travels to each attention module and mixer as a keyword argument."""
 
-    def __init__(self, row: Row, config: Any) -> None:
+    def __init__(self, row: PackedRow, config: Any) -> None:
         self.row, self._config = row, config
         self.replays: list[ExitStack] = []
 
@@ -55,19 +56,23 @@ class RowPass:
 
 def _follow_replays(module: nn.Module) -> None:
     """Activation checkpointing calls a module again inside `backward()`, with the same arguments. Switch then too."""
-    if _before_attention not in module._forward_pre_hooks.values():
+    if not getattr(module, "follows_replays", False):
+        vars(module)["follows_replays"] = True
         module.register_forward_pre_hook(_before_attention, with_kwargs=True)
         module.register_forward_hook(_after_attention, with_kwargs=True, always_call=True)
 
 
 def _before_attention(module: nn.Module, arguments: Any, options: dict[str, Any]) -> None:
-    if (current := options.get(PASS_KEYWORD)) is not None:
-        current.replays.append(stack := ExitStack())
+    current = options.get(PASS_KEYWORD)
+    if current is not None:
+        stack = ExitStack()
         stack.enter_context(current.active())
+        current.replays.append(stack)
 
 
 def _after_attention(module: nn.Module, arguments: Any, options: dict[str, Any], output: Any) -> None:
-    if (current := options.get(PASS_KEYWORD)) is not None and current.replays:
+    current = options.get(PASS_KEYWORD)
+    if current is not None and current.replays:
         current.replays.pop().close()
 
 

@@ -49,7 +49,7 @@ class LoopedConfig(PretrainedConfig):
         super().__init__(**others)
 
 
-class MLP(nn.Module):
+class GatedMLP(nn.Module):
     def __init__(self, config: LoopedConfig) -> None:
         super().__init__()
         self.gate_up = nn.Linear(config.hidden_size, 2 * config.intermediate_size, bias=False)
@@ -61,7 +61,7 @@ class MLP(nn.Module):
         return output
 
 
-class Layer(nn.Module):
+class LoopedLayer(nn.Module):
     """Maps `[copies, t, width]` to the same. The copies, which are a coda's loops, attend as further heads."""
 
     def __init__(self, config: LoopedConfig) -> None:
@@ -69,10 +69,11 @@ class Layer(nn.Module):
         width, self.heads = config.hidden_size, config.num_attention_heads
         self.attention_norm, self.mlp_norm = nn.RMSNorm(width, 1e-6), nn.RMSNorm(width, 1e-6)
         self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
-        self.mlp = MLP(config)
+        self.mlp = GatedMLP(config)
 
     def forward(self, states: Tensor, row: Row, rotation: _Rotation) -> Tensor:
-        (copies, length, width), (cos, sin) = states.shape, rotation
+        copies, length, width = states.shape
+        cos, sin = rotation
         projected = self.qkv(self.attention_norm(states)).view(copies, length, 3, self.heads, -1)
         turned, value = projected.permute(2, 0, 3, 1, 4).flatten(1, 2).split([2, 1])
         query, key = (turned * cos + turned.roll(turned.shape[-1] // 2, -1) * sin).to(value.dtype).split(1)
@@ -90,10 +91,11 @@ class LoopedLM(PreTrainedModel):
     def __init__(self, config: LoopedConfig) -> None:
         super().__init__(config)
         width = config.hidden_size
-        self.loops, self.latent_size = config.loops, width if config.latent_std else 0
+        self.loops = config.loops
+        self.latent_size = width if config.latent_std else 0
         self.embed_tokens = nn.Embedding(config.vocab_size, width)
         self.prelude, self.core, self.coda = (
-            nn.ModuleList(Layer(config) for _ in range(count))
+            nn.ModuleList(LoopedLayer(config) for _ in range(count))
             for count in (config.prelude_layers, config.core_layers, config.coda_layers)
         )
         self.inject = nn.Linear(2 * width, width, bias=False) if self.latent_size else None
@@ -112,10 +114,13 @@ class LoopedLM(PreTrainedModel):
             return states
 
         inputs = through(self.prelude, inputs)
-        states, after_loops = inputs if noise is None else noise.to(inputs.dtype) * self.config.latent_std, []
+        states = inputs if noise is None else noise.to(inputs.dtype) * self.config.latent_std
+        after_loops = []
         for _ in range(self.loops):
-            states = states if self.inject is None else self.inject(torch.cat([states, inputs], -1)).to(inputs.dtype)
-            after_loops.append(states := self.loop_norm(through(self.core, states)))
+            if self.inject is not None:
+                states = self.inject(torch.cat([states, inputs], -1)).to(inputs.dtype)
+            states = self.loop_norm(through(self.core, states))
+            after_loops.append(states)
         outputs: Tensor = self.coda_norm(through(self.coda, torch.cat(after_loops[first_loop:])))
         return outputs[:, None]
 

@@ -37,15 +37,20 @@ def sample_responses(
     rows = [_checked_prompt(number, prompt, embeddings.num_embeddings) for number, prompt in enumerate(prompts)]
     if not rows:
         return Samples()
-    starts, log_probs = list(map(len, rows)), [list[float]() for _ in rows]
+    starts = [len(prompt) for prompt in rows]
+    log_probs: list[list[float]] = [[] for _ in rows]
     seeds = torch.randint(2**31, (len(rows),), generator=generator, dtype=torch.int32)
 
     def has_stopped(number: int) -> bool:
         return bool(log_probs[number]) and rows[number][-1] in stop_tokens
 
+    def goes_on(number: int) -> bool:
+        return len(log_probs[number]) < max_new_tokens and not has_stopped(number)
+
     # All rows are at one position, so none needs padding. One that is still in its prompt discards what is drawn.
-    row, end = _CachedRow(len(rows), embeddings.weight.device), min(starts)
-    while unfinished := [n for n in range(len(rows)) if len(log_probs[n]) < max_new_tokens and not has_stopped(n)]:
+    row = _CachedRow(len(rows), embeddings.weight.device)
+    end = min(starts)
+    while any(map(goes_on, range(len(rows)))):
         row.advance([tokens[row.end : end] or [0] for tokens in rows])
         noise = None
         if model.latent_size:
@@ -54,9 +59,10 @@ def sample_responses(
         states = model.loop_states(row, noise, model.loops - 1)[0, 0].unflatten(0, (len(rows), -1))[:, -1]
         choices = (model.get_output_embeddings()(states).float() / temperature).log_softmax(-1).cpu()
         drawn = torch.multinomial(choices.exp(), 1, generator=generator)[:, 0].tolist()
-        for number in (number for number in unfinished if starts[number] <= end):
-            rows[number].append(drawn[number])
-            log_probs[number].append(choices[number, drawn[number]].item())
+        for number, token in enumerate(drawn):
+            if starts[number] <= end and goes_on(number):
+                rows[number].append(token)
+                log_probs[number].append(choices[number, token].item())
         end += 1
 
     channels = [LATENT_SEED] if model.latent_size else []
