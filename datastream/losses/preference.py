@@ -64,13 +64,15 @@ def by_rollout(per_sample: Tensor, batch: Batch) -> Tensor:
 
 def _targets(batch: Batch) -> Tensor:
     """Return the count of targets in each sample's rollout."""
-    return torch.from_numpy(batch.plan.tally.counts.rollout_targets[batch.plan.rollouts]).to(batch["loss_mask"].device)
+    return torch.from_numpy(batch.plan.step_counts.counts.rollout_targets[batch.plan.rollouts]).to(
+        batch["loss_mask"].device
+    )
 
 
 def _leads(values: Tensor, batch: Batch) -> Tensor:
     """Return, for each sample, the sum of its pair's preferred answer less that of the rejected one."""
     signs, plan = _signs(batch), batch.plan
-    counts = plan.tally.counts
+    counts = plan.step_counts.counts
     # Each sample has a share of its rollout, so a pair has the sums 0 and 2.
     shares = torch.from_numpy(1 / counts.rollout_sizes[plan.rollouts]).to(signs) * (plan.parallel.cp_rank == 0)
     found = unit_sums(torch.stack([signs * shares, shares, (_targets(batch) == 0) * shares], 1), plan, "group")
@@ -83,7 +85,7 @@ def _leads(values: Tensor, batch: Batch) -> Tensor:
 def _signs(batch: Batch) -> Tensor:
     """Return 1 for each sample of a preferred rollout, and -1 for one of a rejected rollout."""
     plan, rewards = batch.plan, batch.plan.rewards()
-    for sample in plan.tally.counts.truncated[:1]:
+    for sample in plan.step_counts.counts.truncated[:1]:
         raise SampleError(
             f"max_length cuts sample {sample}, but a preference loss needs the whole answer. Use overlong='drop'."
         )

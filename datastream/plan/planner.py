@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,54 @@ from datastream.plan.options import PlanOptions
 from datastream.plan.order import MixedOrder, Order, SourceOrder
 from datastream.plan.schedule import Schedule
 from datastream.plan.tree import Prefixes
-from datastream.plan.units import Units
+
+
+class Units:
+    """Unit u holds the samples `members[starts[u] : starts[u + 1]]`. Units are in the order of their first samples.
+
+    Args:
+        kept: Which samples take part.
+        leader: For each sample, the first sample of its unit.
+        rollout: For each sample, the first sample of its rollout.
+    """
+
+    def __init__(self, kept: NDArray[np.bool_], leader: NDArray[np.int64], rollout: NDArray[np.int64]) -> None:
+        self.members = np.arange(len(kept), dtype=np.int32)
+        self.are_single_samples = np.array_equal(leader, self.members)
+        if not kept.all():
+            self.members = self.members[kept]
+        if self.are_single_samples:
+            self.starts = np.arange(len(self.members) + 1, dtype=np.int32)
+            self.leaders = self.members
+            return
+        keys = leader[self.members] << 31 | rollout[self.members]
+        if (keys[1:] < keys[:-1]).any():
+            self.members = self.members[np.argsort(keys, kind="stable")]
+        leaders = leader[self.members]
+        firsts = np.flatnonzero(np.diff(leaders, prepend=-1))
+        self.starts = np.append(firsts, len(leaders)).astype(np.int32)
+        self.leaders = leaders[firsts].astype(np.int32)
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def totals(self, per_sample: NDArray[Any]) -> NDArray[Any]:
+        """Return the sum over each unit of a value that is given for every sample."""
+        if self.are_single_samples:
+            return per_sample if len(per_sample) == len(self) else per_sample[self.members]
+        return np.add.reduceat(per_sample[self.members], self.starts[:-1], dtype=np.int64)
+
+    def expand(self, units: NDArray[np.int32]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the samples of some units, and for each sample the place of its unit in `units`."""
+        places = np.arange(len(units))
+        if self.are_single_samples:
+            return self.members.take(units).astype(np.int64), places
+        # starts [0 2 3 6], units [2 0]  ->  members[3 4 5 0 1], places [0 0 0 1 1]
+        sizes = self.starts[units + 1] - self.starts[units]
+        places = np.repeat(places, sizes)
+        within = np.arange(len(places)) - (np.cumsum(sizes) - sizes)[places]
+        return self.members[self.starts[units][places] + within].astype(np.int64), places
+
 
 MAX_SAMPLES = 2**31 - 1
 Cut = Callable[[NDArray[np.int32], int], NDArray[np.int32]]
@@ -53,7 +100,7 @@ class OverlongCounts(NamedTuple):
     lost_all_targets: int
 
 
-class Step(NamedTuple):
+class PlannedStep(NamedTuple):
     """The samples of one step over all ranks. `units` and `rollouts` number those of this step, from 0, in order."""
 
     epoch: int
@@ -64,9 +111,12 @@ class Step(NamedTuple):
     prefixes: Prefixes | None = None
     """Only a stream of trees looks for them."""
 
-    def take(self, chosen: NDArray[np.bool_]) -> "Step":
+    def take(self, chosen: NDArray[np.bool_]) -> "PlannedStep":
         columns = self.samples[chosen], self.lengths[chosen], self.units[chosen], self.rollouts[chosen]
-        return Step(self.epoch, *columns, self.prefixes and self.prefixes.among(chosen))
+        return PlannedStep(self.epoch, *columns, self.prefixes and self.prefixes.among(chosen))
+
+
+Step = PlannedStep
 
 
 class Planner:
@@ -121,10 +171,10 @@ class Planner:
 
     def _checked_cut(self, cut: Cut) -> NDArray[np.int32]:
         lengths = cut(self.index.length, self.max_length)
-        for sample in np.flatnonzero(lengths == 0)[:1]:
+        if not lengths.all():
             raise ConfigError(
-                f"sample {sample} starts with an image that has more tokens than max_length, {self.max_length}, and "
-                "an image cannot be cut. Raise max_length, or set overlong to 'drop'."
+                f"sample {lengths.argmin()} starts with an image that has more tokens than max_length, "
+                f"{self.max_length}, and an image cannot be cut. Raise max_length, or set overlong to 'drop'."
             )
         return lengths
 
@@ -155,15 +205,16 @@ class Planner:
             )
         if len(orders) == 1:
             return orders[0]
-        for number in (number for number, order in enumerate(orders) if order.size_of(0) == 0):
+        sizes = [order.size_of(0) for order in orders]
+        if 0 in sizes:
             raise ConfigError(
-                f"source {number} of the mixture is empty, or max_length drops all of its samples. "
+                f"source {sizes.index(0)} of the mixture is empty, or max_length drops all of its samples. "
                 "Remove it, or raise max_length."
             )
         costs = self.units.totals(self.lengths()) if sources.by == "tokens" else np.diff(self.units.starts)
         return MixedOrder(orders, sources.weights, costs)
 
-    def step(self, number: int) -> Step:
+    def step(self, number: int) -> PlannedStep:
         epoch, units = self.schedule.units(number)
         samples, places = self.units.expand(units)
         rollouts = places
@@ -172,11 +223,11 @@ class Planner:
             changes = (np.diff(places) != 0) | (np.diff(self.index.rollout[samples]) != 0)
             rollouts = np.concatenate([[0], np.cumsum(changes)])
         lengths = self.index.length if self._cut_lengths is None else self._cut_lengths
-        return Step(
+        return PlannedStep(
             epoch, samples, np.minimum(lengths.take(samples), self.max_length, dtype=np.int64), places, rollouts
         )
 
-    def filtered(self, step: Step) -> Step:
+    def filtered(self, step: PlannedStep) -> PlannedStep:
         """Return the part of a step that passes the zero-advantage filter."""
         if not self.options.filter_zero_advantages:
             return step

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from datastream.errors import ConfigError
 from datastream.plan.balance import balance
 from datastream.plan.geometry import Geometry
-from datastream.plan.planner import Planner, Step
+from datastream.plan.planner import PlannedStep, Planner
 from datastream.plan.tree import Prefixes
 from datastream.plan.tree_split import SortedItems
 
@@ -45,7 +45,7 @@ class Splitter:
     def _cost_of(self, room: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.asarray(room + (self.attention_cost * room * room).astype(np.int64))
 
-    def split(self, step: Step, dp_rank: int) -> list[Step]:
+    def split(self, step: PlannedStep, dp_rank: int) -> list[PlannedStep]:
         """Return a rank's micro-batches, each in the step's order. Every rank gets as many, so some may be empty."""
         lengths = step.lengths
         if len(lengths) == 0 or (self.dp_size == 1 and self.max_tokens is None):
@@ -77,7 +77,7 @@ class Splitter:
         bin_of = bin_of[item_of]
         return [step.take(bin_of == number) for number in range(max(map(len, bins)))]
 
-    def _starts_an_item(self, step: Step) -> NDArray[np.bool_]:
+    def _starts_an_item(self, step: PlannedStep) -> NDArray[np.bool_]:
         if not self.keep_groups and self.prefer_whole is None:
             return np.ones(len(step.lengths), bool)
         is_group = self.keep_groups or self.prefer_whole == "group"

@@ -111,11 +111,11 @@ class Batch(MutableMapping[str, Tensor]):
     @property
     def kept_targets(self) -> int:
         """The targets in the step's batches on all ranks, which leaves out those that the filter took."""
-        return self.plan.tally.counts.kept_targets
+        return self.plan.step_counts.counts.kept_targets
 
     @property
     def totals(self) -> Totals:
-        return self.plan.tally.counts.totals
+        return self.plan.step_counts.counts.totals
 
     @property
     def loss_scale(self) -> int:
@@ -221,7 +221,7 @@ class Batch(MutableMapping[str, Tensor]):
         if reduction == "token_mean":
             return weights / max(self.totals.targets, 1)
         if reduction == "rollout_mean":
-            targets = self.plan.tally.counts.rollout_targets[self.plan.rollouts]
+            targets = self.plan.step_counts.counts.rollout_targets[self.plan.rollouts]
             return weights / self._spread(np.maximum(targets * self.totals.rollouts, 1), 1)
         return weights
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from datastream.plan.geometry import Geometry, Placement
 from datastream.plan.tree import Nodes
-from datastream.stream.counts import Tally
+from datastream.stream.counts import StepCounts
 from datastream.stream.parallel import Parallel
 from datastream.stream.pixels import BatchImages
 from datastream.stream.records import BatchRecords
@@ -20,7 +20,7 @@ class BatchPlan(NamedTuple):
 
     step: int
     epoch: int
-    tally: Tally
+    step_counts: StepCounts
     indices: NDArray[np.int64]
     rollouts: NDArray[np.int64]
     placement: Placement

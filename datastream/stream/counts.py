@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from datastream.plan.planner import Planner, Step
+from datastream.plan.planner import PlannedStep, Planner
 from datastream.sample.lazy import cached_property
 
 
@@ -43,7 +43,7 @@ class Counts(NamedTuple):
     """The samples that `max_length` cuts."""
 
 
-class Tally:
+class StepCounts:
     """A step's counts, which all of its micro-batches share. They are taken when one of them first asks.
 
     Args:
@@ -53,8 +53,8 @@ class Tally:
 
     def __init__(
         self,
-        step: Step,
-        kept: Step,
+        step: PlannedStep,
+        kept: PlannedStep,
         planner: Planner,
         count_filtered: bool,
         targets_of_cut: Callable[[NDArray[np.int64]], list[int]],
@@ -78,7 +78,7 @@ class Tally:
         kept_sizes = sizes if kept is whole else np.bincount(kept.rollouts, minlength=len(sizes))
         return Counts(totals, left, by_rollout, sizes, kept_sizes, groups, truncated)
 
-    def _targets(self, step: Step) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    def _targets(self, step: PlannedStep) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         """Return the count of targets in each sample, and the truncated samples. Only those have to be read."""
         index = self._planner.index
         targets = index.targets[step.samples]

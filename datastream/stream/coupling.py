@@ -48,7 +48,7 @@ def is_split(plan: BatchPlan, over: Unit) -> bool:
 
 def _units(plan: BatchPlan, over: Unit) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Return the unit of each of the batch's samples, and the count of samples in each unit of the step."""
-    counts = plan.tally.counts
+    counts = plan.step_counts.counts
     if over == "rollout":
         unit_of = np.arange(len(counts.rollout_sizes))
     elif over == "step":

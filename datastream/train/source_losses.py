@@ -17,7 +17,7 @@ def source_losses(terms: Sequence[Terms], reduction: Reduction, ranks: Ranks) ->
         return {}
     sums = torch.zeros(len(starts), 2, dtype=torch.float64)
     for batch, values in terms:
-        counts, losses = batch.plan.tally.counts, batch._own_sums(values["loss"]).cpu().double()
+        counts, losses = batch.plan.step_counts.counts, batch._own_sums(values["loss"]).cpu().double()
         shares = batch._own_sums(batch.cpu_targets().double())
         if reduction == "rollout_mean":
             shares /= torch.from_numpy(np.maximum(counts.rollout_targets[batch.plan.rollouts], 1))

@@ -10,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 
 from datastream.plan.geometry import Placement
-from datastream.plan.planner import Planner, Step
+from datastream.plan.planner import PlannedStep, Planner
 from datastream.plan.split import Splitter
 from datastream.plan.tree import Nodes
 from datastream.sample.images.column import PlacedImage
 from datastream.stream.batch import Batch, Entry
 from datastream.stream.batch_plan import BatchPlan
 from datastream.stream.building.collate import Collator
-from datastream.stream.counts import Tally
+from datastream.stream.counts import StepCounts
 from datastream.stream.loading.prefetch import Prefetcher
 from datastream.stream.parallel import Parallel
 from datastream.stream.pixels import place_images
@@ -33,8 +33,8 @@ _SAMPLES_AT_A_TIME, _STEPS_AT_A_TIME = 2048, 64
 
 class _SplitStep(NamedTuple):
     number: int
-    tally: Tally
-    parts: list[Step]
+    step_counts: StepCounts
+    parts: list[PlannedStep]
     """This rank's micro-batches."""
 
 
@@ -75,12 +75,12 @@ class Builder:
                 yield from self._fill(planned)
                 planned, samples = [], 0
 
-    def _split(self, number: int, step: Step) -> _SplitStep:
+    def _split(self, number: int, step: PlannedStep) -> _SplitStep:
         kept = self.planner.filtered(step)
-        tally = Tally(step, kept, self.planner, self.count_filtered, self._targets_of_cut)
+        step_counts = StepCounts(step, kept, self.planner, self.count_filtered, self._targets_of_cut)
         if self.splitter.geometry.layout == "tree":
             kept = kept._replace(prefixes=self.source.prefixes(kept.samples, kept.lengths))
-        return _SplitStep(number, tally, self.splitter.split(kept, self.parallel.dp_rank))
+        return _SplitStep(number, step_counts, self.splitter.split(kept, self.parallel.dp_rank))
 
     def _fill(self, steps: list[_SplitStep]) -> Iterator[list[Batch]]:
         parts, geometry = [part for step in steps for part in step.parts], self.splitter.geometry
@@ -98,7 +98,7 @@ class Builder:
     def _batch(
         self,
         step: _SplitStep,
-        part: Step,
+        part: PlannedStep,
         placement: Placement,
         records: BatchRecords,
         arrays: dict[str, NDArray[Any]],
@@ -115,7 +115,7 @@ class Builder:
         plan = BatchPlan(
             step=step.number,
             epoch=part.epoch,
-            tally=step.tally,
+            step_counts=step.step_counts,
             indices=part.samples,
             rollouts=part.rollouts,
             placement=placement,

@@ -12,9 +12,8 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from datastream.errors import ConfigError, DatastreamError, check_count
 from datastream.stream.batch import Batch
 from datastream.stream.building.builder import Builder
-from datastream.stream.loading.released_plans import as_released
 from datastream.stream.loading.shared_memory import Shared
-from datastream.stream.loading.state import LoaderState
+from datastream.stream.loading.state import LoaderState, as_released
 
 Item = TypeVar("Item")
 

@@ -1,13 +1,16 @@
 """A loader's state: the number of its next step, and everything that decides which samples that step has."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from datastream.errors import ConfigError, FormatError
+from datastream.errors import ConfigError, FormatError, SampleError
+from datastream.plan.planner import Planner
 from datastream.sample.versions import LOADER_STATE
 from datastream.stream.building.builder import Builder
+from datastream.stream.loading.prefetch import Prefetcher
 
 
 class LoaderState(msgspec.Struct, frozen=True):
@@ -77,3 +80,29 @@ _CHANGES = {
     "mixture": "the mixture's weights, or what they count, are not the same",
     "stride": "its slice of the steps had the stride {then}, and this one has {now}",
 }
+
+
+def as_released(builder: Builder, numbers: range, fingerprint: str) -> tuple[Builder, range] | None:
+    """Return the stream as the first release planned it, if the fingerprint is the one that it gave this data.
+
+    There, equal ids of samples in memory matched across writes and adapters, and so formed other steps. The run keeps
+    those steps, so that it repeats and skips nothing. Its losses still count each rollout by itself.
+    """
+    samples = builder.source.samples
+    try:
+        unscoped = samples.with_unscoped_ids()
+        if samples.image_processor or unscoped.fingerprint != fingerprint:
+            return None
+    except SampleError:  # that release refused these ids, so the state is not from it
+        return None
+    old, now = unscoped.sample_index, builder.planner
+    planner = Planner(
+        now.index, builder.source.sources, now.options, leader=old.group if now.options.keep_groups else old.rollout
+    )
+    if builder.epochs is not None:
+        length, old_length = (each.schedule.steps_before(builder.epochs) for each in (now, planner))
+        numbers = range(
+            numbers.start, old_length if numbers.stop == length else min(numbers.stop, old_length), numbers.step
+        )
+    prefetcher = Prefetcher(samples, planner) if samples.is_remote else None
+    return dataclasses.replace(builder, planner=planner, prefetcher=prefetcher), numbers
