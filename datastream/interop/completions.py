@@ -1,28 +1,23 @@
 """What inference engines have in common: one completion as a sample, and OpenAI-style responses with token ids."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from datastream.errors import SampleError
 from datastream.interop.differences import holds_something, unread
-from datastream.interop.incoming import field, required, version_numbers
+from datastream.interop.incoming import field, required, status_of, version_numbers
 from datastream.sample.sample import Sample
 from datastream.sample.values import as_numbers, naming_sample
 
-_STATUSES: dict[str | None, str] = {
-    None: "pending",
-    **dict.fromkeys(["stop", "tool_calls", "function_call"], "completed"),
-    **dict.fromkeys(["length", "repetition"], "truncated"),
-    **dict.fromkeys(["abort", "content_filter"], "aborted"),
-    "error": "failed",
-}
 _NO_LOG_PROB = -9999.0
 _ROUNDING = 1e-3
 # What an engine says of each token only on request.
-_UNREAD = """routed_experts prompt_routed_experts hidden_states prompt_logprobs output_top_logprobs input_top_logprobs
-    output_token_ids_logprobs input_token_ids_logprobs"""
+_UNREAD = """routed_experts prompt_routed_experts hidden_states prompt_logprobs
+    output_top_logprobs input_top_logprobs output_token_ids_logprobs input_token_ids_logprobs"""
 _ASK_FOR_IDS = 'Ask for "return_token_ids": true. Tokenizing the text again may not give the tokens that were sampled.'
 
 
@@ -31,23 +26,26 @@ def completion_sample(
 ) -> Sample:
     """Return one completion as a sample. What `records` says overrides what the engine said."""
     if "status" not in records:
-        if finish_reason not in _STATUSES:
-            raise SampleError(f"the finish reason {finish_reason!r:.80} is not a known one. Pass status= yourself.")
-        records = records | {"status": _STATUSES[finish_reason]}
+        records = records | {"status": status_of(finish_reason)}
     if "weight_versions" not in records:
         records = records | {"weight_versions": version_numbers(versions)}
     if log_probs is not None:
-        log_probs = as_numbers("rollout_log_probs", log_probs)
-        if _NO_LOG_PROB in log_probs:
-            place = np.argmax(log_probs == _NO_LOG_PROB)
-            raise SampleError(f"the log-prob of token {place} is {_NO_LOG_PROB}, which an engine sends if it has none.")
-        if (log_probs > _ROUNDING).any():
-            raise SampleError(
-                f"the log-prob of token {log_probs.argmax()} is {log_probs.max()}, which is above 0, so these may be "
-                "logits. Start vLLM with --logprobs-mode processed_logprobs."
-            )
+        log_probs = _checked_log_probs(log_probs)
     ids = np.concatenate([as_numbers("prompt_token_ids", prompt), as_numbers("token_ids", list(tokens))])
     return Sample(ids, len(tokens), rollout_log_probs=log_probs, **records)
+
+
+def _checked_log_probs(values: Any) -> NDArray[Any]:
+    log_probs = as_numbers("logprobs", values)
+    if _NO_LOG_PROB in log_probs:
+        place = np.argmax(log_probs == _NO_LOG_PROB)
+        raise SampleError(f"the log-prob of token {place} is {_NO_LOG_PROB}, which an engine sends if it has none.")
+    if (log_probs > _ROUNDING).any():
+        raise SampleError(
+            f"the log-prob of token {log_probs.argmax()} is {log_probs.max()}, which is above 0, so these may be "
+            "logits. Start vLLM with --logprobs-mode processed_logprobs."
+        )
+    return log_probs
 
 
 def unread_signal(responses: Iterable[Any]) -> Iterator[str]:
@@ -55,7 +53,7 @@ def unread_signal(responses: Iterable[Any]) -> Iterator[str]:
     holders = [part for r in responses for part in (r, *(field(r, "choices", "outputs") or ()))]
     holders += [field(holder, name) for holder in holders for name in ("meta_info", "sglext")]
     left = (key for holder in holders for key in _UNREAD.split() if holds_something(field(holder, key)))
-    return unread(left, "Add what you need to the samples as a channel, or do not ask the engine for it.")
+    return unread(left, "Pass teacher_of= to read a prompt's log-probs, or do not ask the engine for these.")
 
 
 def check_one_rollout(count: int, records: dict[str, Any]) -> None:
@@ -79,9 +77,28 @@ def choice_samples(response: Any, prompt: Any, records: dict[str, Any]) -> list[
             if content is not None:
                 log_probs = [field(entry, "logprob") for entry in content]
             versions = versions_in(field(choice, "meta_info"), choice, field(response, "metadata"))
-            finish = field(choice, "finish_reason")
+            finish = finish_reason_of(field(choice, "finish_reason"), field(choice, "matched_stop"))
             samples.append(completion_sample(own_prompt, tokens, log_probs, finish, versions, records))
     return samples
+
+
+def finish_reason_of(reason: Any, matched_stop: Any) -> Any:
+    """SGLang reports logits that are not numbers as if it had found a stop string."""
+    return "error" if matched_stop == "NaN happened" else reason
+
+
+def with_teacher(sample: Sample, prompt: Any, log_probs: list[Any]) -> Sample:
+    """Return the sample with a teacher's `log_probs`, which belong to the last tokens of the teacher's `prompt`."""
+    if not np.array_equal(prompt, sample.tokens[len(sample.tokens) - len(prompt) :]):
+        raise SampleError("the teacher scored other tokens than the sample's. Send it sample.tokens as its prompt.")
+    if sample.images:
+        raise SampleError("the sample has images, which a teacher that is sent token ids does not see.")
+    needed = min(sample.response_length, len(sample.tokens) - 1)  # nothing predicts the first token
+    scores = log_probs[len(log_probs) - needed :]
+    if len(log_probs) < needed or None in scores or _NO_LOG_PROB in scores:
+        raise SampleError("the teacher's response lacks the log-prob of a token of the sample's response.")
+    unscored = [0.0] * (sample.response_length - needed)
+    return replace(sample, teacher_log_probs=_checked_log_probs([*unscored, *scores]))
 
 
 def versions_in(*holders: Any) -> Any:

@@ -10,7 +10,13 @@ from datastream.sample.samples import Samples
 from datastream.sample.values import as_numbers
 
 ROUTED_EXPERTS = "routed_experts"
-DECLARE_OR_REMOVE = "To keep per-token values, declare them in channels=. Remove the keys that you do not need."
+# Only the first three say that an answer is complete. A reason that is not here is refused.
+_STATUSES = {
+    **dict.fromkeys(["stop", "tool_calls", "function_call"], "completed"),
+    **dict.fromkeys(["length", "repetition"], "truncated"),
+    **dict.fromkeys(["abort", "content_filter"], "aborted"),
+    "error": "failed",
+}
 
 _Item = TypeVar("_Item")
 
@@ -29,6 +35,17 @@ def required(holder: Any, *names: str, fix: str) -> Any:
     if value is None:
         raise SampleError(f"the {type(holder).__name__} has no {names[0]}. {fix}")
     return value
+
+
+def status_of(finish_reason: Any) -> str:
+    """Return the status of an answer that an engine ended for this reason. A status may stand for a reason."""
+    if finish_reason in _STATUSES.values():
+        return str(finish_reason)
+    if finish_reason is None:
+        raise SampleError("the answer has no finish reason, so it may not have ended. Set the status yourself.")
+    if not isinstance(finish_reason, str) or finish_reason not in _STATUSES:
+        raise SampleError(f"the finish reason {finish_reason!r:.80} is not a known one. Set the status yourself.")
+    return _STATUSES[finish_reason]
 
 
 def as_id(value: Any) -> str | None:

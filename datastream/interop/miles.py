@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from datastream.errors import SampleError, check_count
-from datastream.interop.differences import about_samples, holds_something, unread, warn
+from datastream.interop.differences import LostSignal, holds_something, lost_in, refuse_losses, undeclared, unread, warn
 from datastream.interop.incoming import (
-    DECLARE_OR_REMOVE,
     ROUTED_EXPERTS,
     as_id,
     collect,
@@ -18,7 +17,7 @@ from datastream.interop.incoming import (
     version_numbers,
     with_routing,
 )
-from datastream.interop.outgoing import ExportRow, export_rows, rewards_of, unread_weights
+from datastream.interop.outgoing import ExportRow, export_rows, lost_shares, lost_weights, rewards_of
 from datastream.sample.channel import ADVANTAGES, LOSS_MASK, Channel
 from datastream.sample.records import AdapterRef
 from datastream.sample.sample import Sample
@@ -38,31 +37,32 @@ _FIELDS = """tokens response_length reward group_index rollout_id index status w
 _FIX = "Pass the dictionary of train data, or a list of the framework's samples."
 
 
-def to_miles(samples: Any, *, reward_key: str | None = None) -> dict[str, list[Any]]:
-    """Return the train data that miles makes from its own samples: lists with one entry for each sample."""
+def to_miles(samples: Any, *, reward_key: str | None = None, may_lose: Iterable[str] = ()) -> dict[str, list[Any]]:
+    """Return the train data that miles makes from its own samples: lists with one entry for each sample.
+
+    Signal that its own losses would ignore is an error, unless `may_lose` names it.
+    """
+    return export(samples, "miles", reward_key, may_lose)
+
+
+def export(samples: Any, system: str, reward_key: str | None, may_lose: Iterable[str]) -> dict[str, list[Any]]:
     rows, channels = export_rows(samples)
-    data = train_data(rows, channels, reward_key)
-    warn(differences(rows, data, "miles"))
+    data = _train_data(rows, channels, reward_key)
+    if ADVANTAGES in channels:
+        flags = [_one_advantage(row) is None for row in rows]
+        statement = f"have advantages that differ by token, but {system}'s GRPO takes one for a sample, here 0."
+    else:
+        flags = [bool(reward) and row.has_targets for row, reward in zip(rows, data["rewards"], strict=True)]
+        statement = (
+            f"have rewards but no advantages, so {system}'s GRPO would use each reward with no baseline. "
+            "Call group_advantages first, unless its estimator is ppo or reinforce_plus_plus."
+        )
+    lost_advantages = lost_in(ADVANTAGES.name, flags, statement)
+    refuse_losses([*lost_shares(samples), *lost_weights(rows, system), *lost_advantages], may_lose)
     return data
 
 
-def differences(rows: list[ExportRow], data: dict[str, list[Any]], system: str) -> Iterator[str]:
-    """Say where training on `data` will not be what the samples ask for."""
-    yield from unread_weights(rows, system)
-    if ADVANTAGES.name in data:
-        yield from about_samples(
-            (one_advantage(row) is None for row in rows),
-            f"have advantages that differ by token. {system}'s policy loss computes its own from "
-            "rewards, which is 0 for them, so its GRPO learns nothing there. Use a loss that reads advantages.",
-        )
-    elif any(reward and row.has_targets for row, reward in zip(rows, data["rewards"], strict=True)):
-        yield (
-            f"the samples have rewards but no advantages. {system}'s GRPO will use each reward as an advantage, with "
-            "no baseline. Call group_advantages first, unless its estimator is ppo or reinforce_plus_plus."
-        )
-
-
-def train_data(rows: list[ExportRow], channels: list[Channel], reward_key: str | None) -> dict[str, list[Any]]:
+def _train_data(rows: list[ExportRow], channels: list[Channel], reward_key: str | None) -> dict[str, list[Any]]:
     rollouts = [row.rollout for row in rows]
     raw = rewards_of(rows, reward_key) or [0.0] * len(rows)
     targets = np.bincount(np.array(rollouts, int), [row.values[LOSS_MASK.name].sum() for row in rows])
@@ -71,7 +71,7 @@ def train_data(rows: list[ExportRow], channels: list[Channel], reward_key: str |
         "response_lengths": [len(row.sample.tokens) - row.prompt_length for row in rows],
         "raw_reward": raw,
         # GRPO there uses this number, as it stands, as the advantage of every token.
-        "rewards": [one_advantage(row) or 0.0 for row in rows] if ADVANTAGES in channels else list(raw),
+        "rewards": [_one_advantage(row) or 0.0 for row in rows] if ADVANTAGES in channels else list(raw),
         "truncated": [int(row.sample.status == "truncated") for row in rows],
         "sample_indices": list(range(len(rows))),
         "rollout_ids": rollouts,
@@ -90,24 +90,27 @@ def train_data(rows: list[ExportRow], channels: list[Channel], reward_key: str |
     return data
 
 
-def one_advantage(row: ExportRow) -> float | None:
+def _one_advantage(row: ExportRow) -> float | None:
     """Return the advantage that all of a sample's targets share, or None if they differ."""
     distinct = np.unique(row.on_targets(ADVANTAGES.name))
     return None if len(distinct) > 1 else float(distinct.sum())
 
 
-def from_miles(data: Any, *, group_size: int | None = None, channels: Iterable[Channel] = ()) -> Samples:
+def from_miles(
+    data: Any, *, group_size: int | None = None, channels: Iterable[Channel] = (), may_lose: Iterable[str] = ()
+) -> Samples:
     """Return the samples in train data, or in a list of miles samples, which may be nested by group.
 
     Args:
         group_size: Rollouts for each prompt. Train data does not say which form a group, except by their order.
         channels: Declares the user channels to read.
+        may_lose: Names the keys with training signal that may be left out.
     """
     if isinstance(data, Mapping):
         channels = with_routing(channels, () if data.get(_ROUTES) is None else data[_ROUTES])
         read = {*_COLUMNS.split(), *_channel_keys(channels)}
         items = _rows({key: data[key] for key in read if data.get(key) is not None}, group_size)
-        left = [key for key in data.keys() - read - set(_REPEATED.split()) if holds_something(data[key])]
+        left = {key: data[key] for key in data.keys() - read - set(_REPEATED.split())}
     else:
         if group_size is not None:
             warn(["group_size is not used: the framework's own samples say their group, in group_index."])
@@ -115,20 +118,31 @@ def from_miles(data: Any, *, group_size: int | None = None, channels: Iterable[C
         channels = with_routing(channels, (field(item, _ROUTES) for item in items))
         read = {*_FIELDS.split(), *_channel_keys(channels)}
         fields = (item if isinstance(item, Mapping) else getattr(item, "__dict__", {}) for item in items)
-        left = [key for own in fields for key in own.keys() - read if holds_something(own[key])]
+        keys = {key for own in fields for key in own} - read
+        left = {key: [field(item, key) for item in items] for key in keys}
     samples = collect(lambda item: _sample(item, channels), items, channels)
-    warn(unread(left, DECLARE_OR_REMOVE))
-    if isinstance(data, Mapping) and ADVANTAGES.name not in data and any(map(_has_two_rewards, items)):
-        warn(unread(["rewards"], "Their reward is raw_reward. Call group_advantages to subtract the baseline again."))
+    left = {key: column for key, column in left.items() if holds_something(column)}
+    per_token = {key for key, column in left.items() if _is_per_token(column, samples)}
+    losses = list(undeclared(per_token))
+    if left.pop("adapter_slots", None) is not None:
+        losses.append(LostSignal("adapter_slots", "A slot does not name its adapter. Pass the framework's samples."))
+    refuse_losses(losses, may_lose)
+    warn(unread(left.keys() - per_token))
     return samples
+
+
+def _is_per_token(column: Any, samples: Samples) -> bool:
+    if not isinstance(column, Iterable):
+        return False
+    return any(
+        (isinstance(values, list) or getattr(values, "ndim", 0))
+        and len(values) in (sample.response_length, len(sample.tokens))
+        for values, sample in zip(column, samples, strict=False)
+    )
 
 
 def _channel_keys(channels: Iterable[Channel]) -> set[str]:
     return {_IMAGES, *(key for c in channels for key in (c.name, _KEYS.get(c.name, c.name)))}
-
-
-def _has_two_rewards(row: dict[str, Any]) -> bool:
-    return bool(row.get("rewards", row["reward"]) != row["reward"])
 
 
 def _flattened(items: Iterable[Any]) -> Iterator[Any]:
@@ -154,6 +168,9 @@ def _rows(data: Mapping[str, Any], group_size: int | None) -> list[dict[str, Any
         row["group_index"] = None if group_size is None else rollout // group_size
         row["response_length"], row["reward"] = row.get("response_lengths"), field(row, "raw_reward", "rewards")
         row["status"] = "truncated" if row.get("truncated") else "completed"
+    if ADVANTAGES.name not in data and any(row.get("rewards", row["reward"]) != row["reward"] for row in rows):
+        for row in rows:  # their GRPO gives this number to every token
+            row[ADVANTAGES.name] = [float(row["rewards"])] * int(required(row, "response_length", fix=_FIX))
     if group_size is not None and len(rollouts) % group_size:
         raise SampleError(f"the data has {len(rollouts)} rollouts, which do not form groups of {group_size}.")
     return rows

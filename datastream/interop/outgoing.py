@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datastream.errors import SampleError
-from datastream.interop.differences import warn
+from datastream.interop.differences import LostSignal, lost_in
 from datastream.rollout.groups import grouping_of
-from datastream.sample.channel import LOSS_MASK, LOSS_WEIGHTS, Channel, merge_channels
+from datastream.sample.channel import ADVANTAGES, LOSS_MASK, LOSS_WEIGHTS, Channel, merge_channels
 from datastream.sample.records import UNTRAINED_STATUSES, reward_value
 from datastream.sample.sample import Sample, covered_length, set_channels
-from datastream.sample.samples import Samples
+from datastream.sample.samples import Samples, SampleSequence
 from datastream.sample.targets import first_possible_target, sample_targets
 from datastream.sample.values import naming_sample
-from datastream.store.mixture import Mixture, as_samples
+from datastream.store.mixture import as_samples
 
 
 class ExportRow(NamedTuple):
@@ -51,8 +51,6 @@ class ExportRow(NamedTuple):
 
 def export_rows(data: Any) -> tuple[list[ExportRow], list[Channel]]:
     """Return the samples, and the channels that they all have now: the mask, and each that any of them sets."""
-    if isinstance(data, Mixture) and data.weights is not None:
-        warn(["the mixture's weights are not exported: each sample of each source is there once."], depth=2)
     samples = Samples(as_samples(data))
     with_images = samples.image_spans().sample
     if len(with_images):
@@ -96,6 +94,31 @@ def rewards_of(rows: list[ExportRow], key: str | None) -> list[float] | None:
     return rewards
 
 
-def unread_weights(rows: list[ExportRow], system: str) -> Iterator[str]:
-    if any(row.is_weighted for row in rows):
-        yield f"{system}'s own losses do not read loss_weights. They are exported, but only your loss can apply them."
+def lost_shares(data: Any) -> Iterator[LostSignal]:
+    if isinstance(data, SampleSequence) and data.weights is not None:
+        yield LostSignal("shares", "an export has each sample of each of the mixture's sources once.")
+
+
+def lost_channel(rows: list[ExportRow], name: str, system: str) -> Iterator[LostSignal]:
+    """Yield the loss of a channel that `system` does not read, if some target has a value in it."""
+    flags = (name in row.values and row.has_targets for row in rows)
+    return lost_in(name, flags, f"have {name}, which {system} does not read.")
+
+
+def lost_weights(rows: list[ExportRow], system: str) -> Iterator[LostSignal]:
+    weighted = (row.is_weighted for row in rows)
+    return lost_in(LOSS_WEIGHTS.name, weighted, f"have loss_weights, which {system}'s own losses do not read.")
+
+
+def lost_by_imitation(rows: list[ExportRow], loss: str) -> Iterator[LostSignal]:
+    """Yield what a loss that imitates every answer ignores: which answers are the bad ones."""
+    yield from lost_channel(rows, ADVANTAGES.name, loss)
+    scored = [row for row in rows if row.has_targets and row.sample.reward is not None]
+    last = {row.rollout: row for row in scored}.values()
+    any_reward = {row.group: row.sample.reward for row in last}
+    ranked = {row.group for row in last if row.sample.reward != any_reward[row.group]}
+    yield from lost_in(
+        "rewards",
+        (row.is_rejected or row.group in ranked for row in rows),
+        f"are ranked answers, and {loss} imitates the worse as much as the better.",
+    )

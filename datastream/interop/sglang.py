@@ -1,5 +1,6 @@
 """From SGLang's responses."""
 
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -14,14 +15,23 @@ from datastream.sample.values import naming_sample
 __all__ = ["from_sglang"]
 
 
-def from_sglang(response: Any, prompt_tokens: ArrayLike | None = None, **records: Any) -> list[Sample]:
+def from_sglang(
+    response: Any, prompt_tokens: ArrayLike | None = None, *, teacher_of: Sample | None = None, **records: Any
+) -> list[Sample]:
     """Return a sample for each completion of one prompt.
 
     Args:
         response: What `/generate` or `Engine.generate` returned, or the server's completion or chat completion.
         prompt_tokens: The request's `input_ids`, unless it asked for `return_prompt_token_ids`.
+        teacher_of: A sample whose tokens were the `input_ids` of `/generate`. The result is then that sample alone,
+            with the log-probs of the input as its `teacher_log_probs`.
         records: Fields for every sample, such as `group_id`, `adapter` or `weight_versions`.
     """
+    if teacher_of is not None:
+        fix = 'Ask /generate for "return_logprob": true and "logprob_start_len": 0.'
+        entries = required(required(response, "meta_info", fix=fix), "input_token_logprobs", fix=fix)
+        log_probs, tokens = [entry[0] for entry in entries], [entry[1] for entry in entries]
+        return [completions.with_teacher(replace(teacher_of, **records), tokens, log_probs)]
     outputs = response if isinstance(response, list) else [response]
     if field(response, "choices") is not None:
         samples = completions.choice_samples(response, prompt_tokens, records)
@@ -50,5 +60,6 @@ def _generated(output: Any, prompt: Any, records: dict[str, Any]) -> Sample:
                 f"the engine counted {field(info, key)} {key}, but there are {len(ids)} ids. "
                 "Pass the very ids that it was given, and a response that was not streamed."
             )
-    finish = field(field(info, "finish_reason"), "type")
+    reason = field(info, "finish_reason")
+    finish = completions.finish_reason_of(field(reason, "type"), field(reason, "matched"))
     return completions.completion_sample(prompt, tokens, log_probs, finish, completions.versions_in(info), records)

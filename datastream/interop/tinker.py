@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datastream.errors import ConfigError, SampleError, check_choice
-from datastream.interop.differences import about_samples, warn
+from datastream.interop.differences import LostSignal, lost_in, refuse_losses
 from datastream.interop.incoming import collect, field, required, sample_of
-from datastream.interop.outgoing import ExportRow, export_rows
+from datastream.interop.outgoing import ExportRow, export_rows, lost_by_imitation, lost_channel, lost_shares
 from datastream.sample.channel import ADVANTAGES, LOSS_MASK, LOSS_WEIGHTS
 from datastream.sample.sample import Sample
 from datastream.sample.samples import Samples
@@ -28,48 +28,46 @@ _CHANNELS = {
 _FIX = "Pass a list of Datum."
 
 
-def to_tinker(samples: Any, loss_fn: str | None = None) -> list[Any]:
+def to_tinker(samples: Any, loss_fn: str | None = None, *, may_lose: Iterable[str] = ()) -> list[Any]:
     """Return a `tinker.Datum` for each sample, with the inputs of one of Tinker's losses, which all sum over tokens.
 
     Args:
         loss_fn: By default `"importance_sampling"` if the samples have advantages, and otherwise `"cross_entropy"`.
+        may_lose: Names the signal that this loss may ignore, which is otherwise an error.
     """
     try:
         tinker = import_module("tinker")
     except ImportError:
         raise ConfigError("to_tinker makes objects of the package tinker. Run `pip install tinker`.") from None
     rows, channels = export_rows(samples)
-    if loss_fn is not None:
-        check_choice("loss_fn", loss_fn, _LOSSES)
-    supervised = ADVANTAGES not in channels if loss_fn is None else loss_fn == "cross_entropy"
+    if loss_fn is None:
+        loss_fn = "importance_sampling" if ADVANTAGES in channels else "cross_entropy"
+    check_choice("loss_fn", loss_fn, _LOSSES)
+    supervised = loss_fn == "cross_entropy"
     data = []
     for number, row in enumerate(rows):
         with naming_sample(number):
             inputs = {key: tinker.TensorData.from_numpy(v[1:]) for key, v in _loss_inputs(row, supervised).items()}
         model_input = tinker.ModelInput.from_ints(row.sample.tokens[:-1].tolist())
         data.append(tinker.Datum(model_input=model_input, loss_fn_inputs=inputs))
-    warn(_differences(rows, "cross_entropy" if supervised else loss_fn))
+    refuse_losses([*lost_shares(samples), *_losses(rows, loss_fn)], may_lose)
     return data
 
 
-def _differences(rows: list[ExportRow], loss_fn: str | None) -> Iterator[str]:
+def _losses(rows: list[ExportRow], loss_fn: str) -> Iterator[LostSignal]:
+    yield from lost_channel(rows, "teacher_log_probs", "Tinker")
     if loss_fn == "cross_entropy":
-        rejected = (row.is_rejected for row in rows)
-        yield from about_samples(rejected, "are rejected answers, which Tinker's cross_entropy teaches the model.")
+        yield from lost_by_imitation(rows, "Tinker's cross_entropy")
     if loss_fn == "dro":
-        yield from about_samples(
-            map(_is_masked_or_weighted, rows),
-            "have prompt tokens, masked tokens or loss_weights. Tinker's dro takes no mask, so its penalty "
-            "pulls every token at full weight towards its value in logprobs, which is 0 on a prompt.",
-        )
+        pulls = "but the penalty of Tinker's dro pulls every token at full weight towards its value in logprobs."
+        masked = (not row.values[LOSS_MASK.name][1:].all() for row in rows)
+        yield from lost_in(LOSS_MASK.name, masked, f"have a prompt or masked tokens, {pulls}")
+        yield from lost_in(LOSS_WEIGHTS.name, (row.is_weighted for row in rows), f"have loss_weights, {pulls}")
     if loss_fn == "ppo":
-        negative, other = map(_has_negative_weight, rows), map(_has_other_old_log_probs, rows)
-        yield from about_samples(negative, "have negative loss_weights, which make Tinker's ppo clip the other side.")
-        yield from about_samples(other, "have old_log_probs, but Tinker's ppo compares with their rollout_log_probs.")
-
-
-def _is_masked_or_weighted(row: ExportRow) -> bool:
-    return row.is_weighted or not row.values[LOSS_MASK.name][1:].all()
+        statement = "have negative loss_weights, which make Tinker's ppo clip the other side."
+        yield from lost_in(LOSS_WEIGHTS.name, map(_has_negative_weight, rows), statement)
+        statement = "have old_log_probs, but Tinker's ppo takes its ratio against their rollout_log_probs."
+        yield from lost_in("old_log_probs", map(_has_other_old_log_probs, rows), statement)
 
 
 def _has_negative_weight(row: ExportRow) -> bool:
@@ -99,15 +97,7 @@ def _loss_inputs(row: ExportRow, supervised: bool) -> dict[str, NDArray[Any]]:
 
 def from_tinker(data: Iterable[Any]) -> Samples:
     """Return the samples in a list of `Datum`, or of their JSON. A response starts at its first token with signal."""
-    samples = collect(_sample, data)
-    statement = "have weights or advantages where mask is 0. Tinker trains those tokens, and datastream does not."
-    warn(about_samples(map(_has_masked_signal, samples), statement))
-    return samples
-
-
-def _has_masked_signal(sample: Sample) -> bool:
-    signal = sample.advantages if sample.loss_weights is None else sample.loss_weights
-    return signal is not None and bool(signal[sample.loss_mask == 0].any())
+    return collect(_sample, data)
 
 
 def _sample(datum: Any) -> Sample:
@@ -126,6 +116,9 @@ def _sample(datum: Any) -> Sample:
         )
     signal = np.any([array != 0 for array in arrays.values()], axis=0) if arrays else np.ones(len(inputs), bool)
     arrays.setdefault("mask", arrays["weights"] != 0 if "weights" in arrays else signal)
+    factors = arrays.get("weights", arrays.get("advantages"))
+    if factors is not None:  # Tinker's losses read no mask, so they train every token that has a factor
+        arrays["mask"] = np.where(factors != 0, 1, arrays["mask"])
     start = int(np.append(signal, True).argmax())
     values = {_CHANNELS[key]: array[start:] for key, array in arrays.items()}
     return sample_of(np.append(inputs, targets[-1:]), len(inputs) - start, values)

@@ -9,8 +9,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from datastream.errors import SampleError, check_choice
-from datastream.interop.differences import about_samples, warn
-from datastream.interop.outgoing import ExportRow, export_rows, rewards_of, unread_weights
+from datastream.interop.differences import LostSignal, about_samples, lost_in, refuse_losses, warn
+from datastream.interop.outgoing import (
+    ExportRow,
+    export_rows,
+    lost_by_imitation,
+    lost_channel,
+    lost_shares,
+    lost_weights,
+    rewards_of,
+)
 from datastream.sample.channel import ADVANTAGES, LOSS_MASK, TOKENS, Channel
 from datastream.sample.chunk import Column
 from datastream.sample.records import UNTRAINED_STATUSES
@@ -30,23 +38,34 @@ _DEFAULT_MAX_LENGTH = 1024  # of each of these trainers
 _FIX = "`datastream convert --preference both` makes pairs."
 
 
-def to_trl(samples: Any, *, trainer: Trainer = "sft", reward_key: str | None = None) -> "datasets.Dataset":
+def to_trl(
+    samples: Any, *, trainer: Trainer = "sft", reward_key: str | None = None, may_lose: Iterable[str] = ()
+) -> "datasets.Dataset":
     """Return tokenized rows for one of TRL's trainers.
 
     Args:
         trainer: For `"sft"`, a row is a sample: `input_ids`, unshifted `labels`, and each other channel lined up with
             them. For `"reward"` and `"dpo"`, a row is a group of two samples: `chosen_ids` and `rejected_ids`.
         reward_key: The part of a dictionary reward that ranks a pair.
+        may_lose: Names the signal that the trainer may ignore, which is otherwise an error.
     """
     import datasets
 
     check_choice("trainer", trainer, get_args(Trainer))
     rows, channels = export_rows(samples)
+    losses = [*lost_shares(samples), *lost_weights(rows, "TRL"), *lost_channel(rows, "teacher_log_probs", "TRL")]
     if trainer == "sft":
         columns = _sample_columns(rows, channels)
+        losses += lost_by_imitation(rows, "TRL's SFTTrainer")
     else:
-        columns = {name: _lists(ids, TOKENS) for name, ids in _pair_columns(rows, trainer, reward_key).items()}
-    warn(_differences(rows, trainer))
+        pairs = _pairs(rows, reward_key)
+        columns = _pair_columns(pairs, trainer)
+        losses += _lost_by_ranking(rows, pairs)
+    refuse_losses(losses, may_lose)
+    too_long = (len(row.sample.tokens) > _DEFAULT_MAX_LENGTH for row in rows)
+    fate = "drops their pairs" if trainer == "reward" else "cuts them there"
+    advice = "Give its config max_length=None."
+    warn(about_samples(too_long, f"have over {_DEFAULT_MAX_LENGTH:,} tokens, and by default TRL {fate}. {advice}"))
     return datasets.Dataset(pa.table(columns))
 
 
@@ -57,20 +76,39 @@ def _sample_columns(rows: list[ExportRow], channels: list[Channel]) -> dict[str,
     return columns
 
 
-def _pair_columns(rows: list[ExportRow], trainer: str, reward_key: str | None) -> dict[str, list[NDArray[Any]]]:
-    """Return the columns of one row for each group, which must be two samples with different rewards."""
+def _pairs(rows: list[ExportRow], reward_key: str | None) -> list[list[ExportRow]]:
+    """Return the two samples of each group, with the better one first."""
     rewards = rewards_of(rows, reward_key) or [0.0] * len(rows)
     groups = defaultdict(list)
     for number, row in enumerate(rows):
         groups[row.group].append(number)
-    names = ["chosen_ids", "rejected_ids", "prompt_ids"] if trainer == "dpo" else ["chosen_ids", "rejected_ids"]
     pairs = []
     for first, numbers in groups.items():
+        pairs.append([rows[number] for number in sorted(numbers, key=rewards.__getitem__, reverse=True)])
         with naming_sample(first):
-            pair = [rows[number] for number in sorted(numbers, key=rewards.__getitem__, reverse=True)]
-            _check_pair(pair, {rewards[number] for number in numbers})
-            pairs.append(_answers_and_prompt(*pair) if trainer == "dpo" else [row.sample.tokens for row in pair])
-    return {name: [pair[place] for pair in pairs] for place, name in enumerate(names)}
+            _check_pair(pairs[-1], {rewards[number] for number in numbers})
+    return pairs
+
+
+def _pair_columns(pairs: list[list[ExportRow]], trainer: Trainer) -> dict[str, Any]:
+    parts = []
+    for pair in pairs:
+        with naming_sample(pair[0].group):
+            parts.append(_answers_and_prompt(*pair) if trainer == "dpo" else [row.sample.tokens for row in pair])
+    names = ["chosen_ids", "rejected_ids", "prompt_ids"] if trainer == "dpo" else ["chosen_ids", "rejected_ids"]
+    return {name: _lists([own[place] for own in parts], TOKENS) for place, name in enumerate(names)}
+
+
+def _lost_by_ranking(rows: list[ExportRow], pairs: list[list[ExportRow]]) -> Iterator[LostSignal]:
+    """Advantages lose nothing in a pair if all they say is that the chosen answer is the better one."""
+    telling = set()
+    for chosen, rejected in pairs:
+        if ADVANTAGES.name in chosen.values:
+            better, worse = (np.unique(row.on_targets(ADVANTAGES.name)) for row in (chosen, rejected))
+            if len(better) != 1 or len(worse) != 1 or better[0] <= worse[0]:
+                telling.add(chosen.group)
+    statement = "have advantages that say more than their rewards, which alone rank a pair."
+    return lost_in(ADVANTAGES.name, (row.group in telling for row in rows), statement)
 
 
 def _check_pair(group: list[ExportRow], rewards: set[float]) -> None:
@@ -103,35 +141,6 @@ def _answers_and_prompt(chosen: ExportRow, rejected: ExportRow) -> list[NDArray[
             "trains every token after it, so it cannot mask a tool's output or a user's turn there."
         )
     return [*answers, prompts[0][0]]
-
-
-def _differences(rows: list[ExportRow], trainer: Trainer) -> Iterator[str]:
-    if trainer == "sft":
-        yield from unread_weights(rows, "TRL")
-        yield from _imitation(rows)
-    else:
-        weighted = (row.is_weighted for row in rows)
-        yield from about_samples(weighted, "have loss_weights, which TRL's pairs lack. Every pair counts alike.")
-    fate = "drops their pairs" if trainer == "reward" else "cuts them there"
-    yield from about_samples(
-        (len(row.sample.tokens) > _DEFAULT_MAX_LENGTH for row in rows),
-        f"have over {_DEFAULT_MAX_LENGTH:,} tokens, and by default TRL {fate}. Give its config max_length=None.",
-    )
-
-
-def _imitation(rows: list[ExportRow]) -> Iterator[str]:
-    scored = [row for row in rows if row.has_targets and row.sample.reward is not None]
-    last = {row.rollout: row for row in scored}.values()
-    any_reward = {row.group: row.sample.reward for row in last}
-    ranked = {row.group for row in last if row.sample.reward != any_reward[row.group]}
-    if rows and ADVANTAGES.name in rows[0].values:
-        yield "TRL's SFTTrainer does not read advantages. It imitates every answer, even with a negative advantage."
-    else:
-        yield from about_samples(
-            (row.is_rejected or row.group in ranked for row in rows),
-            "are ranked answers, and TRL's SFTTrainer imitates the worse as much as the better. For pairs, "
-            'pass trainer="dpo" or trainer="reward".',
-        )
 
 
 def _lists(rows: list[Any], channel: Channel) -> pa.ChunkedArray:

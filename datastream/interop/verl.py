@@ -8,18 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datastream.errors import ConfigError, SampleError, check_count
-from datastream.interop.differences import about_samples, holds_something, unread, warn
+from datastream.interop.differences import LostSignal, holds_something, lost_in, refuse_losses, undeclared, unread, warn
 from datastream.interop.incoming import (
-    DECLARE_OR_REMOVE,
     ROUTED_EXPERTS,
     as_id,
     collect,
     field,
     required,
     sample_of,
+    status_of,
     with_routing,
 )
-from datastream.interop.outgoing import ExportRow, export_rows, rewards_of, unread_weights
+from datastream.interop.outgoing import ExportRow, export_rows, lost_shares, lost_weights, rewards_of
 from datastream.rollout.advantages import group_advantages
 from datastream.sample.channel import ADVANTAGES, LOSS_MASK, Channel
 from datastream.sample.records import UNTRAINED_STATUSES
@@ -32,6 +32,7 @@ __all__ = ["from_verl", "to_verl"]
 _KEYS = {LOSS_MASK.name: "response_mask", "ref_log_probs": "ref_log_prob"}
 _TEACHER = "teacher_log_probs"
 _ALWAYS_READ = {"input_ids", "attention_mask", "responses", "uid", "rollout_id", "multi_modal_inputs"}
+_FINISH_REASONS = ("finish_reason", "stop_reason")
 _REPEATED = {"prompts", "position_ids"}
 _REWARDS = ("token_level_scores", "rm_scores", "token_level_rewards")
 _EPSILON = 1e-6  # what verl adds to a standard deviation
@@ -45,8 +46,12 @@ def to_verl(
     prompt_length: int | None = None,
     response_length: int | None = None,
     reward_key: str | None = None,
+    may_lose: Iterable[str] = (),
 ) -> dict[str, Any]:
-    """Return tensors and arrays for `DataProto.from_single_dict`. Each length is by default that of the longest."""
+    """Return tensors and arrays for `DataProto.from_single_dict`. Each length is by default that of the longest.
+
+    Signal that verl's trainer would ignore or replace is an error, unless `may_lose` names it.
+    """
     import torch
 
     check_count("pad_token_id", pad_token_id, 0)
@@ -78,7 +83,8 @@ def to_verl(
         scores[np.arange(len(rows)), (responses - 1).clip(0)] = rewards
     groups = _uids(rows)
     rollouts = _distinct_names([(row.sample.rollout_id, row.rollout) for row in rows])
-    warn([*unread_weights(rows, "verl"), *_other_advantages(rows, groups, rewards)])
+    losses = [*lost_shares(samples), *lost_weights(rows, "verl"), *_lost_advantages(rows, groups, rewards)]
+    refuse_losses(losses, may_lose)
     records = {"uid": np.array(groups, object), "rollout_id": np.array(rollouts, object)}
     return {key: torch.tensor(array) for key, array in arrays.items()} | records
 
@@ -106,7 +112,9 @@ def _uids(rows: list[ExportRow]) -> list[str | None]:
     return _distinct_names(named)
 
 
-def _other_advantages(rows: list[ExportRow], uids: list[str | None], rewards: list[float] | None) -> Iterator[str]:
+def _lost_advantages(
+    rows: list[ExportRow], uids: list[str | None], rewards: list[float] | None
+) -> Iterator[LostSignal]:
     """Say which samples verl's GRPO will give other advantages than they have, or than `group_advantages` gives."""
     if rows and ADVANTAGES.name in rows[0].values:
         wanted = [row.on_targets(ADVANTAGES.name) for row in rows]
@@ -123,11 +131,12 @@ def _other_advantages(rows: list[ExportRow], uids: list[str | None], rewards: li
         theirs = (np.repeat(form, [len(wanted[n]) for n in members]) for form in _grpo(scores[members]))
         differs[members] = not any(np.allclose(ours, form, rtol=1e-4, atol=1e-6) for form in theirs)
     if differs.any():
-        yield from about_samples(
+        yield from lost_in(
+            ADVANTAGES.name,
             differs,
             "are in groups to which verl's trainer will give other advantages. It computes them from the "
-            f"scores, and {_cause(rows, groups[uids[differs.argmax()]])}. To keep yours, set advantages and pass "
-            "the batch straight to its actor's update.",
+            f"scores, and {_cause(rows, groups[uids[differs.argmax()]])}. Only a batch that goes straight to its "
+            "actor's update keeps the advantages that it has.",
         )
 
 
@@ -173,8 +182,11 @@ def _distinct_names(pairs: list[tuple[str | None, object]]) -> list[str | None]:
     return [names.get(pair) for pair in pairs]
 
 
-def from_verl(data: Any, *, channels: Iterable[Channel] = ()) -> Samples:
-    """Return the samples in a `DataProto`, or in a dictionary of its fields. `channels` declares user channels."""
+def from_verl(data: Any, *, channels: Iterable[Channel] = (), may_lose: Iterable[str] = ()) -> Samples:
+    """Return the samples in a `DataProto`, or in a dictionary of its fields.
+
+    A key with a value for each token is an error, unless it is built in, in `channels`, or named in `may_lose`.
+    """
     if not isinstance(data, Mapping):
         data = {**required(data, "batch", fix=_FIX), **(field(data, "non_tensor_batch") or {})}
     if any(data.get("multi_modal_inputs", ())):
@@ -185,7 +197,7 @@ def from_verl(data: Any, *, channels: Iterable[Channel] = ()) -> Samples:
         raise SampleError("input_ids must be [n, prompt + response], end with responses, and match attention_mask.")
     real = attention != 0
     channels = with_routing(channels, data.get(ROUTED_EXPERTS, ()))
-    read, used = {}, _ALWAYS_READ | _REPEATED
+    read, used = {}, {*_ALWAYS_READ, *_FINISH_REASONS, *_REPEATED}
     for channel in channels:
         key = _KEYS.get(channel.name, channel.name)
         if key in data:
@@ -202,20 +214,28 @@ def from_verl(data: Any, *, channels: Iterable[Channel] = ()) -> Samples:
     used |= {key for key, array in scores.items() if first is not None and np.array_equal(array, first)}
     rewards = None if first is None else first.sum(1)
     records = {name: data[key] for name, key in (("group_id", "uid"), ("rollout_id", "rollout_id")) if key in data}
+    reasons = field(data, *_FINISH_REASONS)
 
     def sample(row: int) -> Sample:
         return sample_of(
             ids[row, real[row]],
             real[row, left:].sum(),
             {name: array[row, kept[row]] for name, (array, kept) in read.items()},
+            status="completed" if reasons is None else status_of(reasons[row]),
             reward=None if rewards is None else rewards[row],
             **{name: as_id(column[row]) for name, column in records.items()},
         )
 
     samples = collect(sample, range(len(ids)), channels)
-    warn(unread((key for key, value in data.items() if key not in used and holds_something(value)), DECLARE_OR_REMOVE))
+    unused = {key: value for key, value in data.items() if key not in used and holds_something(value)}
+    shapes = (ids.shape, responses.shape)
+    per_token = {key for key, value in unused.items() if getattr(value, "shape", ())[:2] in shapes}
+    losses = list(undeclared(per_token))
     if first is not None:
-        warn(about_samples(np.count_nonzero(first, axis=1) > 1, "have scores on several tokens, and get their sum."))
+        several = np.count_nonzero(first, axis=1) > 1
+        losses += lost_in("rewards", several, "have scores on several tokens, but a sample has only their sum.")
+    refuse_losses(losses, may_lose)
+    warn(unread(unused.keys() - per_token))
     return samples
 
 

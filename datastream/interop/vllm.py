@@ -1,5 +1,6 @@
 """From vLLM's responses."""
 
+from dataclasses import replace
 from typing import Any
 
 from datastream.errors import SampleError
@@ -12,7 +13,7 @@ from datastream.sample.values import naming_sample
 __all__ = ["from_vllm"]
 
 
-def from_vllm(response: Any, **records: Any) -> list[Sample]:
+def from_vllm(response: Any, *, teacher_of: Sample | None = None, **records: Any) -> list[Sample]:
     """Return a sample for each completion of one request.
 
     Start vLLM with `--logprobs-mode processed_logprobs`. Its default log-probs are from before the temperature, and
@@ -20,10 +21,14 @@ def from_vllm(response: Any, **records: Any) -> list[Sample]:
 
     Args:
         response: A `RequestOutput`, or the server's completion or chat completion, as an object or as parsed JSON.
+        teacher_of: A sample whose tokens were the request's prompt. The result is then that sample alone, with the
+            response's `prompt_logprobs` as its `teacher_log_probs`.
         records: Fields for every sample, such as `group_id`, `adapter` or `weight_versions`.
     """
     if isinstance(response, list):
         raise SampleError("the response is a list. Convert each request's output by itself, with its own group_id.")
+    if teacher_of is not None:
+        return [_scored(response, replace(teacher_of, **records))]
     outputs = field(response, "outputs")
     if outputs is None:
         samples = completions.choice_samples(response, None, records)
@@ -31,6 +36,19 @@ def from_vllm(response: Any, **records: Any) -> list[Sample]:
         samples = _generated(response, outputs, records)
     warn(completions.unread_signal([response]))
     return samples
+
+
+def _scored(response: Any, sample: Sample) -> Sample:
+    # A completion has them in its choice, and the other kinds of response at the top.
+    holder = response if field(response, "prompt_logprobs") else (field(response, "choices") or [response])[0]
+    places = required(holder, "prompt_logprobs", fix='Ask for "prompt_logprobs": 0.')
+    if len(places) != len(sample.tokens):
+        raise SampleError(f"the teacher scored {len(places)} tokens, but the sample has {len(sample.tokens)}.")
+    log_probs = []
+    for token, place in zip(sample.tokens.tolist(), places, strict=True):
+        by_id = {int(key): entry for key, entry in (place or {}).items()}  # JSON turns the ids into text
+        log_probs.append(field(by_id.get(token), "logprob"))
+    return completions.with_teacher(sample, field(holder, "prompt_token_ids") or sample.tokens, log_probs)
 
 
 def _generated(response: Any, outputs: Any, records: dict[str, Any]) -> list[Sample]:

@@ -1,8 +1,11 @@
-"""An export is exact in the other framework's own arithmetic, or it warns. An import reads each key, or names it."""
+"""An export is exact in the other framework's own arithmetic, or refused. An import reads each key, or names it."""
 
+import ast
+import re
 import statistics
 import warnings
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +13,7 @@ import pytest
 import torch
 
 from datastream import AdapterRef, Channel, DatastreamWarning, Mixture, Sample, Samples, write_dataset
-from datastream.errors import SampleError
+from datastream.errors import ConfigError, SampleError
 from datastream.interop.miles import from_miles, to_miles
 from datastream.interop.slime import to_slime
 from datastream.interop.tinker import from_tinker, to_tinker
@@ -21,13 +24,25 @@ from tests.oracle import target_positions
 
 
 def caught(function, *arguments, **options):
-    """Return the result, and all that it warned of."""
+    """Follow a refusal's advice. Return the result, and the refusal with all that was warned of."""
+    refusal = []
     with warnings.catch_warnings(record=True) as found:
         warnings.simplefilter("always")
-        result = function(*arguments, **options)
+        try:
+            result = function(*arguments, **options)
+        except ConfigError as error:
+            refusal = [str(error)]
+            names = ast.literal_eval(re.search(r"may_lose=(\[.*?\])", str(error))[1])
+            result = function(*arguments, **options, may_lose=names)
     found = [warning for warning in found if warning.category is DatastreamWarning]
     assert {warning.filename for warning in found} <= {__file__}
-    return result, " ".join(str(warning.message) for warning in found)
+    return result, " ".join(refusal + [str(warning.message) for warning in found])
+
+
+def refusal(function, *arguments, **options):
+    with pytest.raises(ConfigError, match="may_lose") as error:
+        function(*arguments, **options)
+    return str(error.value)
 
 
 def answer(reward, rollout=None, group="q", **fields):
@@ -67,7 +82,7 @@ def random_groups(seed):
 
 
 @pytest.mark.parametrize(("export", "grpo"), [(to_miles, miles_grpo), (to_slime, miles_grpo), (to_verl, verl_grpo)])
-def test_an_export_warns_exactly_when_the_frameworks_grpo_finds_other_advantages(export, grpo):
+def test_an_export_refuses_exactly_when_the_frameworks_grpo_finds_other_advantages(export, grpo):
     outcomes = set()
     for seed in range(60):
         samples = random_groups(seed)
@@ -75,7 +90,7 @@ def test_an_export_warns_exactly_when_the_frameworks_grpo_finds_other_advantages
         for given in (samples, centred):
             data, warning = caught(export, given)
             is_exact = grpo(data) == pytest.approx(on_targets(centred), abs=1e-6)
-            assert is_exact == (not warning), (seed, warning)
+            assert is_exact == ("may_lose" not in warning), (seed, warning)
             outcomes.add(is_exact)
     assert outcomes == {True, False}
 
@@ -109,7 +124,7 @@ def test_an_untrained_sample_stays_out_of_verls_baseline(status, reward):
     ],
 )
 def test_verls_other_advantages_are_named_with_their_cause(samples, cause):
-    assert cause in caught(to_verl, samples)[1]
+    assert cause in refusal(to_verl, samples)
 
 
 def test_either_scale_of_the_same_baseline_is_no_difference_in_verl():
@@ -169,7 +184,7 @@ def test_a_teachers_top_tokens_are_not_taken_for_the_sampled_ones(k):
     top = {"teacher_logprobs": -torch.ones(2, 5, k), "teacher_ids": torch.full((2, 5, k), 8)}
     samples, warning = caught(from_verl, verl_batch(**top))
     assert samples == [replace(sample, teacher_log_probs=None) for sample in TAUGHT]
-    assert "without 'teacher_ids', 'teacher_logprobs'." in warning
+    assert "may_lose=['teacher_ids', 'teacher_logprobs']" in warning
 
 
 def test_verls_keys_are_read_or_named():
@@ -177,7 +192,8 @@ def test_verls_keys_are_read_or_named():
     data = verl_batch(token_level_scores=scores, rm_scores=scores, token_level_rewards=scores, extras=extras)
     assert [sample.reward for sample in from_verl(data)] == [1, 2]
     data |= {"token_level_rewards": scores - 0.1, "values": scores, "data_source": np.array(["a", "b"], object)}
-    assert "without 'data_source', 'token_level_rewards', 'values'." in caught(from_verl, data)[1]
+    assert "may_lose=['token_level_rewards', 'values']" in refusal(from_verl, data)
+    assert "without 'data_source'." in caught(from_verl, data)[1]
     assert "'values'" not in caught(from_verl, data, channels=[Channel("values", "float32")])[1]
     samples, warning = caught(from_verl, verl_batch(rm_scores=torch.tensor([[1.0, 0], [3, 2]])))
     assert (samples[1].reward, "(the first is sample 1) have scores on several tokens" in warning) == (5, True)
@@ -189,8 +205,8 @@ TRAIN_DATA = {"tokens": [[1, 2], [1, 3]], "response_lengths": [1, 1], "raw_rewar
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (TRAIN_DATA | {"opd_reverse_kl": [[0.1], [0.2]], "adapter_slots": [0, 0]}, "'adapter_slots', 'opd_reverse_kl'"),
-        (TRAIN_DATA | {"rewards": [0.7, -0.7]}, "without 'rewards'. Their reward is raw_reward"),
+        (TRAIN_DATA | {"opd_reverse_kl": [[0.1], [0.2]], "adapter_slots": [0, 0]}, "=['opd_reverse_kl', 'adapter_sl"),
+        ([{"tokens": [1, 2], "response_length": 1, "entropy": np.ones(1)}], "may_lose=['entropy']"),
         (
             [SimpleNamespace(tokens=[1, 2], response_length=1, label=None, train_metadata={"a": 1})],
             "t 'train_metadata'.",
@@ -199,6 +215,19 @@ TRAIN_DATA = {"tokens": [[1, 2], [1, 3]], "response_lengths": [1, 1], "raw_rewar
 )
 def test_the_keys_of_miles_that_are_not_read_are_named(data, message):
     assert message in caught(from_miles, data)[1]
+
+
+def test_the_number_that_miles_trains_with_comes_back_as_the_advantage():
+    data = TRAIN_DATA | {"rewards": [0.5, -0.5], "loss_masks": [[1], [1]]}
+    assert on_targets(from_miles(data)) == miles_grpo(data)
+    assert from_miles(TRAIN_DATA | {"rewards": [1, 0]})[0].advantages is None
+
+
+def test_only_a_finish_reason_that_is_known_to_be_good_makes_a_row_of_verl_complete():
+    samples = from_verl(verl_batch(stop_reason=np.array(["aborted", "stop"], object)))
+    assert [sample.status for sample in samples] == ["aborted", "completed"]
+    with pytest.raises(SampleError, match="sample 1: the finish reason 'cancelled'"):
+        from_verl(verl_batch(finish_reason=np.array(["length", "cancelled"], object)))
 
 
 def test_a_column_of_train_data_is_read_as_a_tensor_too_and_refused_at_another_length():
@@ -236,7 +265,7 @@ def token_loss(loss_fn, log_prob, sampled, advantage):
         {"old_log_probs": [-2, -0.5]},
     ],
 )
-def test_to_tinker_warns_exactly_when_its_loss_has_another_gradient(loss_fn, fields):
+def test_to_tinker_refuses_exactly_when_its_loss_has_another_gradient(loss_fn, fields):
     sample = replace(Sample([1, 2, 3], 2, advantages=[1, 1], rollout_log_probs=[-2, -0.5]), **fields)
     (datum,), warning = caught(to_tinker, [sample], loss_fn)
     log_probs = torch.full([len(sample.tokens) - 1], -1.0, requires_grad=True)
@@ -245,31 +274,47 @@ def test_to_tinker_warns_exactly_when_its_loss_has_another_gradient(loss_fn, fie
     against = fields.get("old_log_probs", [-2, -0.5]) if loss_fn == "ppo" else [-2, -0.5]
     weights = torch.tensor(fields.get("loss_mask", fields.get("loss_weights", [1, 1])))
     ours = (weights * token_loss(loss_fn, log_probs[-2:], torch.tensor(against), 1)).sum()
-    assert torch.allclose(*(torch.autograd.grad(loss, log_probs)[0] for loss in (theirs, ours))) == (not warning)
+    assert torch.allclose(*(torch.autograd.grad(loss, log_probs)[0] for loss in (theirs, ours))) == (
+        "may_lose" not in warning
+    )
 
 
-def test_signal_that_tinker_trains_outside_a_datums_mask_is_named():
+def test_signal_that_tinker_trains_outside_a_datums_mask_is_trained_here_too():
     inputs = {"target_tokens": [2, 3], "mask": [0, 1], "advantages": [1, 1]}
     datum = {
         "model_input": {"chunks": [{"tokens": [1, 2]}]},
         "loss_fn_inputs": {k: {"data": inputs[k]} for k in inputs},
     }
-    assert "advantages where mask is 0" in caught(from_tinker, [datum])[1]
+    assert on_targets(from_tinker([datum])) == [1, 1]
 
 
 @pytest.mark.usefixtures("tinker")
 @pytest.mark.parametrize(
     ("export", "samples", "message"),
     [
-        (to_trl, [answer(1), answer(0)], 'imitates the worse as much as the better. For pairs, pass trainer="dpo"'),
+        (to_trl, [answer(1), answer(0)], "imitates the worse as much as the better"),
         (to_trl, [answer(0, metadata={"rejected": True})], "imitates the worse"),
-        (to_trl, [answer(1, advantages=[-1, -1])], "does not read advantages"),
-        (to_trl, [Sample([1] * 1024, 1), Sample([1] * 1025, 1)], "(the first is sample 1) have over 1,024 tokens"),
-        (to_tinker, [answer(1), answer(0, metadata={"rejected": True})], "(the first is sample 1) are rejected"),
+        (to_trl, [answer(1, advantages=[-1, -1])], "may_lose=['advantages']"),
+        (to_trl, TAUGHT, "may_lose=['teacher_log_probs']"),
+        (to_tinker, [answer(1), answer(0)], "may_lose=['rewards']"),
+        (partial(to_tinker, loss_fn="cross_entropy"), [answer(1, advantages=[-1, -1])], "may_lose=['advantages']"),
+        (to_tinker, [answer(0), answer(0, metadata={"rejected": True})], "(the first is sample 1) are ranked"),
     ],
 )
-def test_what_imitation_would_get_wrong_is_named(export, samples, message):
-    assert message in caught(export, samples)[1]
+def test_what_imitation_would_get_wrong_is_refused(export, samples, message):
+    assert message in refusal(export, samples)
+
+
+def test_naming_one_loss_does_not_allow_another():
+    samples = [answer(1, loss_weights=[2, 2]), answer(0)]
+    assert "lose rewards." in refusal(to_trl, samples, may_lose=["loss_weights"])
+    assert len(to_trl(samples, may_lose=["rewards", "loss_weights"])) == 2
+
+
+def test_rows_that_trl_would_cut_are_whole_and_get_a_warning():
+    rows, warning = caught(to_trl, [Sample([1] * 1024, 1), Sample([1] * 1025, 1)])
+    assert len(rows[1]["input_ids"]) == 1025
+    assert "(the first is sample 1) have over 1,024 tokens" in warning
 
 
 def plain(exported):
@@ -294,7 +339,7 @@ def test_every_export_takes_what_a_stream_takes(export, tmp_path):
     ):
         assert plain(export(given)) == expected
     assert len(from_trl(to_trl(to_trl(samples)))) == 2
-    assert "mixture's weights are not exported" in caught(export, Mixture([samples, samples], [3, 1]))[1]
+    assert "may_lose=['shares']" in refusal(export, Mixture([samples, samples], [3, 1]))
 
 
 def test_writes_that_use_the_same_ids_stay_apart_in_every_export(tmp_path):

@@ -10,6 +10,8 @@ from datastream.interop.vllm import from_vllm
 
 EXPECTED = Sample([1, 2, 3, 4], 2, rollout_log_probs=[-0.5, -2], group_id="g")
 CONTENT = {"content": [{"token": "a", "logprob": -0.5}, {"token": "b", "logprob": -2.0}]}
+PLACES = [None, {"2": {"logprob": -9}}, {"7": {"logprob": -0.1}, "3": {"logprob": -3}}, {"4": {"logprob": -4}}]
+INPUTS = [[None, 1, None], [-9, 2, None], [-3, 3, None], [-4, 4, None]]
 
 
 def completion(**changes):
@@ -69,11 +71,30 @@ def test_a_servers_json_gives_the_sample(convert, response):
         ("length", "truncated"),
         ("abort", "aborted"),
         ("error", "failed"),
-        (None, "pending"),
+        ("repetition", "truncated"),
     ],
 )
 def test_the_finish_reason_is_the_status(reason, status):
     assert from_vllm(completion(finish_reason=reason))[0].status == status
+
+
+def test_logits_that_were_not_numbers_are_no_ordinary_stop_in_sglang():
+    broken = generated(finish_reason={"type": "stop", "matched": "NaN happened"})
+    assert from_sglang(broken, [1, 2])[0].status == "failed"
+    assert from_sglang(completion(matched_stop="NaN happened"))[0].status == "failed"
+
+
+@pytest.mark.parametrize(
+    ("convert", "response"),
+    [
+        (from_vllm, completion(prompt_logprobs=PLACES, prompt_token_ids=[1, 2, 3, 4])),
+        (from_vllm, SimpleNamespace(prompt_logprobs=[p and {int(k): v for k, v in p.items()} for p in PLACES])),
+        (from_sglang, generated(input_token_logprobs=INPUTS)),
+        (from_sglang, generated(input_token_logprobs=INPUTS[2:])),
+    ],
+)
+def test_a_teachers_prompt_log_probs_land_on_the_tokens_that_they_describe(convert, response):
+    assert convert(response, teacher_of=EXPECTED) == [replace(EXPECTED, teacher_log_probs=[-3, -4])]
 
 
 def test_sglang_gives_every_weight_version_that_sampled_a_completion():
@@ -112,6 +133,12 @@ def test_a_request_that_was_aborted_before_its_first_token_is_a_sample_without_a
         (lambda: from_vllm(completion(logprobs={"token_logprobs": [-1.0, -9999.0]})), "token 1 is -9999"),
         (lambda: from_vllm(completion(logprobs={"token_logprobs": [-1.0, 17.5]})), "may be logits"),
         (lambda: from_vllm(completion(finish_reason="bored")), "'bored' is not a known one"),
+        (lambda: from_vllm(completion(finish_reason=None)), "may not have ended"),
+        (lambda: from_vllm(completion(), teacher_of=EXPECTED), "has no prompt_logprobs"),
+        (lambda: from_vllm(completion(prompt_logprobs=PLACES[:3]), teacher_of=EXPECTED), "scored 3 tokens"),
+        (lambda: from_vllm({"prompt_logprobs": PLACES[::-1]}, teacher_of=EXPECTED), "lacks the log-prob"),
+        (lambda: from_sglang(generated(input_token_logprobs=INPUTS[:3]), teacher_of=EXPECTED), "other tokens"),
+        (lambda: from_sglang(generated(input_token_logprobs=INPUTS[3:]), teacher_of=EXPECTED), "lacks the log-prob"),
         (lambda: from_vllm({"error": {"message": "no such model"}}), "has no choices"),
         (lambda: from_vllm([completion()]), "each request's output by itself"),
         (lambda: from_sglang(generated()), "as prompt_tokens"),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from datastream import AdapterRef, DatastreamWarning, Sample, Samples
+from datastream import AdapterRef, Sample, Samples
 from datastream.errors import ConfigError, SampleError
 from datastream.interop.miles import from_miles, to_miles
 from datastream.interop.slime import from_slime, to_slime
@@ -22,10 +22,8 @@ from tests.strategies import USER_CHANNELS, random_samples
 
 ENTROPY, _, ROUTES, _ = USER_CHANNELS
 SIGNAL = [BUILT_IN[name] for name in ("loss_weights", "advantages", "rollout_log_probs", "ref_log_probs")] + [ENTROPY]
-# These samples have signal that no framework's own loss reads. test_differences.py is about the warnings.
-ignoring_differences = pytest.mark.filterwarnings(
-    "ignore:.*(not read loss_weights|not read advantages|differ by token|will give other advantages)"
-)
+# These samples have signal that no framework's own loss reads. test_differences.py is about the refusals.
+ANY = ["loss_weights", "advantages", "rewards", "teacher_log_probs"]
 
 
 def _complete(sample, rng):
@@ -54,9 +52,8 @@ def assert_came_back(samples):
     assert [s.channels[ROUTES.name].tolist() for s in samples] == [s.channels[ROUTES.name].tolist() for s in SAMPLES]
 
 
-@ignoring_differences
 def test_miles_lists_cover_the_response_with_its_dtypes():
-    data = to_miles(SAMPLES)
+    data = to_miles(SAMPLES, may_lose=ANY)
     read = []
     for n, (tokens, length) in enumerate(zip(data["tokens"], data["response_lengths"], strict=True)):
         prompt = len(tokens) - length
@@ -109,9 +106,9 @@ def test_the_frameworks_own_samples_are_read_with_their_records():
 def test_signal_that_a_framework_would_not_use_is_not_lost_in_silence():
     for export in (to_miles, to_slime, to_verl, to_trl):
         export([Sample([1, 2, 3], 2, loss_mask=[0, 1], loss_weights=[0, 1])])
-        with pytest.warns(DatastreamWarning, match="do not read loss_weights"):
+        with pytest.raises(ConfigError, match="would lose loss_weights"):
             export([Sample([1, 2], 1, loss_weights=[0.5])])
-    with pytest.raises(SampleError, match="its advantages differ by token"):
+    with pytest.raises(ConfigError, match="advantages that differ by token"):
         to_slime([Sample([1, 2, 3], 2, advantages=[1, 2])])
     with pytest.raises(SampleError, match="sample 1: advantages is unset, but other samples set it"):
         to_miles([Sample([1, 2], 1, advantages=[1]), Sample([1, 2], 1)])
@@ -128,7 +125,7 @@ def test_a_datum_is_shifted_and_has_mask_and_weights_folded_in(loss_fn, key):
             for found in terms(samples, SIGNAL[:2])
         ]
 
-    data, read = to_tinker(samples, loss_fn), []
+    data, read = to_tinker(samples, loss_fn, may_lose=ANY), []
     for datum, sample in zip(data, samples, strict=True):
         inputs, given = list(datum.model_input.chunks[0].tokens), datum.loss_fn_inputs
         assert {name: tensor.dtype for name, tensor in given.items()} == {
@@ -166,10 +163,9 @@ def test_a_datum_that_is_no_sample_is_refused(given, message):
         from_tinker([given])
 
 
-@ignoring_differences
 def test_verl_pads_prompts_left_and_responses_right():
     samples = [Sample([1, 2, 3], 1, reward=2, group_id="g"), Sample([4, 9, 6], 2, loss_mask=[1, 0], reward=3)]
-    data = to_verl(samples, pad_token_id=9, response_length=3)
+    data = to_verl(samples, pad_token_id=9, response_length=3, may_lose=ANY)
     assert {key: value.tolist() for key, value in data.items()} == {
         "prompts": [[1, 2], [9, 4]],
         "responses": [[3, 9, 9], [9, 6, 9]],
@@ -190,20 +186,18 @@ def test_verl_pads_prompts_left_and_responses_right():
         from_verl(data | {"responses": data["responses"].flip(1)})
 
 
-@ignoring_differences
 def test_samples_come_back_from_verl():
-    back = from_verl(to_verl(SAMPLES), channels=[ENTROPY])
+    back = from_verl(to_verl(SAMPLES, may_lose=ANY), channels=[ENTROPY])
     assert_came_back(back)
     assert [(s.reward, s.rollout_id) for s in back] == [(s.reward, s.rollout_id) for s in SAMPLES]
 
 
-@ignoring_differences
 def test_verl_itself_takes_the_batch_and_finds_the_same_advantages():
     algorithms = pytest.importorskip("verl.trainer.ppo.core_algos", reason="verl is not installed")
     from verl import DataProto
     from verl.utils.model import compute_position_id_with_mask
 
-    assert_came_back(from_verl(DataProto.from_single_dict(to_verl(SAMPLES)), channels=[ENTROPY]))
+    assert_came_back(from_verl(DataProto.from_single_dict(to_verl(SAMPLES, may_lose=ANY)), channels=[ENTROPY]))
     samples = [Sample(range(n + 2), n // 2 + 1, reward=n * n, group_id=str(n % 3)) for n in range(9)]
     data = to_verl(group_advantages(samples, normalize=False))
     theirs, _ = algorithms.compute_grpo_outcome_advantage(
@@ -213,11 +207,10 @@ def test_verl_itself_takes_the_batch_and_finds_the_same_advantages():
     assert data["position_ids"].equal(compute_position_id_with_mask(data["attention_mask"]))
 
 
-@ignoring_differences
 def test_trls_own_collator_trains_exactly_the_targets():
     from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-    rows = to_trl(SAMPLES)
+    rows = to_trl(SAMPLES, may_lose=ANY)
     batch = DataCollatorForLanguageModeling(pad_token_id=0)(list(rows))
     read = [
         [([*ids[:t], label],) for t, label in enumerate(labels) if label != -100]

@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from datastream import DatastreamWarning, Sample, open_dataset
+from datastream import Sample, open_dataset
 from datastream.convert import convert_dataset
 from datastream.errors import ConfigError, SampleError
 from datastream.interop.trl import to_trl
+from datastream.rollout import group_advantages
 from tests.models import new_model
 from tests.oracle import target_positions
 
@@ -85,10 +86,13 @@ def test_a_group_that_is_no_pair_is_refused_with_the_reason(samples, message):
         to_trl(samples, trainer="dpo")
 
 
-def test_a_part_of_the_reward_ranks_a_pair_and_lost_weights_are_named():
+def test_a_part_of_the_reward_ranks_a_pair_and_lost_weights_are_refused():
     samples = [replace(s, reward={"a": s.reward, "b": -s.reward}) for s in (CHOSEN, REJECTED)]
     assert to_trl(samples, trainer="dpo", reward_key="b")[0]["chosen_ids"] == [5]
-    with pytest.warns(DatastreamWarning, match="Every pair counts alike"):
+    with pytest.raises(ConfigError, match="would lose loss_weights"):
         to_trl([CHOSEN, replace(REJECTED, loss_weights=[2])], trainer="reward")
+    assert len(to_trl(group_advantages([CHOSEN, REJECTED]), trainer="dpo")) == 1
+    with pytest.raises(ConfigError, match="would lose advantages"):
+        to_trl(group_advantages(samples, reward_key="a"), trainer="dpo", reward_key="b")
     with pytest.raises(ConfigError, match="trainer"):
         to_trl(samples, trainer="kto")
