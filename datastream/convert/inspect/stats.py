@@ -1,7 +1,6 @@
 """What a dataset holds, and what in it would spoil a run."""
 
 import hashlib
-import zlib
 from collections import Counter
 from typing import Any
 
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from datastream.sample.channel import LOSS_WEIGHTS, TOKENS
 from datastream.sample.chunk import Chunk
+from datastream.sample.imitation import are_equal_rewards, comparable_rewards, reward_ranges
 from datastream.sample.prefixes import common_prefixes
 from datastream.sample.targets import chunk_targets
 from datastream.store.dataset import Dataset
@@ -140,18 +140,7 @@ def _read(chunk: Chunk, weights: Counter[float], images: set[bytes]) -> tuple[ND
     for value, count in zip(values.tolist(), counts.tolist(), strict=True):
         weights[float(f"{value:.3g}")] += count
     is_truncated = pc.equal(chunk.batch["status"], "truncated").to_numpy(zero_copy_only=False)
-    return digests, last_targets, is_truncated, _rewards(chunk)
-
-
-def _rewards(chunk: Chunk) -> NDArray[np.float64]:
-    """Return NaN for a missing reward. Named parts are mixed into one number, which is equal where they all are."""
-    rewards = np.array(chunk.batch["reward"].to_numpy(zero_copy_only=False), np.float64)
-    column = chunk.batch["reward_parts"]
-    if column.null_count < len(chunk):
-        for row, parts in enumerate(column.to_pylist()):
-            if parts:
-                rewards[row] = sum(part["value"] * (1 + zlib.crc32(part["name"].encode()) / 2**32) for part in parts)
-    return rewards
+    return digests, last_targets, is_truncated, comparable_rewards(chunk.batch)
 
 
 def _weight_bins(weights: Counter[float]) -> list[HistogramBin]:
@@ -168,11 +157,8 @@ def _ends_turn(tokens: NDArray[np.int32], tokenizer: Any) -> NDArray[np.bool_]:
 def _constant_groups(group: NDArray[np.int64], rollout: NDArray[np.int64], rewards: NDArray[Any]) -> NDArray[np.bool_]:
     """Mark the first sample of each group in which several rollouts have rewards, all equal but for rounding."""
     rows = np.flatnonzero(~np.isnan(rewards))
-    low, high = np.full(len(group), np.inf), np.full(len(group), -np.inf)
-    np.minimum.at(low, group[rows], rewards[rows])
-    np.maximum.at(high, group[rows], rewards[rows])
     rollouts = np.bincount(group[np.unique(rollout[rows])], minlength=len(group))
-    return (rollouts > 1) & np.isclose(low, high, rtol=1e-9, atol=1e-12)
+    return (rollouts > 1) & are_equal_rewards(*reward_ranges(group, rewards))
 
 
 def sharing_gain(dataset: Dataset, leaders: NDArray[np.int64]) -> float:
