@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from datastream.errors import ConvertError
+from datastream.sample.images.encoded import as_seen
 from datastream.sample.origin import Origin
 
 MAX_RECORD_BYTES = 64 << 20
@@ -100,10 +101,9 @@ def _as_plain(value: Any) -> Any:
         return os.fspath(value)
     pillow = sys.modules.get("PIL.Image")
     if pillow and isinstance(value, pillow.Image):
-        from PIL import ImageOps
-
+        file = io.BytesIO()
         try:
-            ImageOps.exif_transpose(value).convert("RGB").save(file := io.BytesIO(), "PNG")
+            as_seen(value).save(file, "PNG")
         except (OSError, ValueError) as error:
             raise TypeError(f"it holds an image that cannot be decoded ({error})") from None
         return file.getvalue()

@@ -4,6 +4,8 @@ import io
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from datastream.errors import SampleError
 
 if TYPE_CHECKING:
@@ -57,14 +59,28 @@ def read_header(name: str, data: Encoded) -> "ImageFile.ImageFile":
 
 
 def decode_image(name: str, data: Encoded) -> "Image.Image":
-    """Return an image as transformers loads it: upright, in RGB, and of an animation the first frame."""
-    from PIL import ImageOps
-
+    """Return an image as the model is given it. Of an animation, that is the first frame."""
     image = read_header(name, data)
     try:
-        return ImageOps.exif_transpose(image).convert("RGB")
+        return as_seen(image)
     except Exception as error:
         raise SampleError(f"{name} cannot be decoded: {str(error).rstrip('.') or type(error).__name__}.") from None
+
+
+def as_seen(image: "Image.Image") -> "Image.Image":
+    """Return an image as a viewer shows it: upright, in 8-bit RGB, and with white behind what is transparent."""
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.mode in ("I", "F"):
+        raise ValueError(f"its mode {image.mode} does not say which value is white. Convert it to 8 or 16 bits")
+    if image.mode.startswith("I;16"):  # Pillow would clip it at 255
+        grey = np.asarray(image)
+        is_clear = grey == image.info.get("transparency", -1)
+        image = Image.fromarray(np.where(is_clear, 255, grey >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def media_type(data: Encoded) -> str:
