@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from datastream.errors import ConfigError, DatastreamError
+from datastream.model.attention.far import trying_far
 from datastream.model.attention.kernels import Scoring, sdpa_by_segment, varlen_layer_problem
 from datastream.model.attention.mixers import separate_mixers
 from datastream.model.attention.rows import PackedRow, hidden_states
@@ -17,7 +18,7 @@ from datastream.model.head import Head
 from datastream.model.looped.latents import LATENT_SEED, latent_noise
 from datastream.model.looped.protocol import LoopedModel, is_looped
 from datastream.model.probe import MODEL_ERRORS, agree, forked_probe, image_probe, on_trial, probe, rounding
-from datastream.model.traits import has_long_rope, mixing_problem, text_config, without_adapters
+from datastream.model.traits import decoder_of, has_long_rope, mixing_problem, text_config, without_adapters
 from datastream.model.vision import ImageInputs, check_reads
 from datastream.sample.images.settings import ImageSettings
 
@@ -64,20 +65,22 @@ class LoopedBodyAndHead(BodyAndHead):
 class TransformersBodyAndHead(BodyAndHead):
     """The parts of a transformers causal model. Its own forward pass, on two short samples, is the judge."""
 
-    def __init__(self, model: Any) -> None:
-        self.model, self.body, self._config = model, model.get_decoder(), text_config(model)
-        config = self._config
+    def __init__(self, model: Any, as_passed: Any) -> None:
+        self.model, self.body = model, decoder_of(model)
+        self._config = config = text_config(model)
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.head = Head(model, scale, getattr(config, "final_logit_softcapping", None))
         self.packing_problem = "it has not been tried"
         self._image_problems: dict[str, str | None] = {}
-        with on_trial(model):
-            if not self._head_is_known():
+        # FlashAttention takes only half precision, in which a trial sees less.
+        is_replaced = "flash" in str(config._attn_implementation) and model.is_backend_compatible()
+        with using_attention(config, "eager" if is_replaced else None), on_trial(model):
+            if not self._head_is_known(as_passed):
                 self.body, self.head = model, Head(None)
             if has_long_rope(model):
                 self.packing_problem = "its rotary embedding, LongRoPE, depends on the longest sample in the row"
             else:
-                has_mixers = separate_mixers(model.get_decoder())
+                has_mixers = separate_mixers(decoder_of(model))
                 self.packing_problem = mixing_problem(model, has_mixers) or self._tried_packing_problem()
             self.sharing_problem = self.packing_problem or self._tried_sharing_problem()
 
@@ -105,15 +108,24 @@ class TransformersBodyAndHead(BodyAndHead):
         with using_attention(self._config, "eager" if self._ignores_its_cap else None):
             return module(**inputs | {"use_cache": False}, return_dict=True)
 
-    def _head_is_known(self) -> bool:
+    def _head_is_known(self, as_passed: Any) -> bool:
+        """Tell whether the body and the head give the logits of the model as the user passed it."""
         input_ids = probe(self.model)["input_ids"]
-        expected = getattr(self._with_own_attention(self.model, input_ids=input_ids), "logits", None)
-        states = getattr(self._with_own_attention(self.body, input_ids=input_ids), "last_hidden_state", None)
+        expected = getattr(self._with_own_attention(as_passed, input_ids=input_ids), "logits", None)
         if expected is None or expected.ndim != 3:
             raise ConfigError(f"a {type(self.model).__name__} gives no logits. Load it with AutoModelForCausalLM.")
-        if states is None or states.shape[-1] != getattr(self.head.projection, "in_features", None):
-            return False
-        return agree(self.head.logits(states), expected, 1e-6 if states.dtype.itemsize > 2 else 1e-2)
+        tolerance = 1e-6 if rounding(self.model) <= 1e-3 else 1e-2
+        states = getattr(self._with_own_attention(self.body, input_ids=input_ids), "last_hidden_state", None)
+        if states is not None and self.head.reads(states) and agree(self.head.logits(states), expected, tolerance):
+            return True
+        if as_passed is not self.model:
+            unwrapped = self._with_own_attention(self.model, input_ids=input_ids).logits
+            if not agree(unwrapped, expected, tolerance):
+                raise ConfigError(
+                    f"the {type(as_passed).__name__} gives other logits than the {type(self.model).__name__} inside "
+                    "it, which is what datastream runs. Use an adapter that lives in the model's layers, such as LoRA."
+                )
+        return False
 
     def _tried_packing_problem(self) -> str | None:
         def noting_kernel(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring) -> Tensor:
@@ -126,7 +138,9 @@ class TransformersBodyAndHead(BodyAndHead):
 
         expected = run(0, alone=True)
         try:
-            packed, after_other = run(0, alone=False), run(1, alone=False)
+            packed = run(0, alone=False)
+            with trying_far(self.body, rounding(self.model) / 10) as is_same_far:
+                after_other = run(1, alone=False)
         except ConfigError as error:
             return str(error)
         except MODEL_ERRORS as error:
@@ -135,6 +149,8 @@ class TransformersBodyAndHead(BodyAndHead):
         second, tolerance = slice(probe(self.model).lengths[0], None), rounding(self.model)
         if not agree(packed, expected, tolerance) or not agree(after_other[second], packed[second], tolerance / 100):
             return mixing_problem(self.model) or "a sample's hidden states change when another is packed before it"
+        if not all(is_same_far):
+            return "its attention changes when a sample lies far into a row"
         return None
 
     def _tried_sharing_problem(self) -> str | None:
@@ -182,9 +198,10 @@ class TransformersBodyAndHead(BodyAndHead):
 
 
 def take_apart(model: Any) -> BodyAndHead:
-    model = without_adapters(model)
+    """Return the model's body and head, with the verdicts of its trials. They take a few passes over 12 tokens."""
+    as_passed, model = model, without_adapters(model)
     if is_looped(model):
         return LoopedBodyAndHead(model)
     if not hasattr(model, "get_decoder"):
         raise ConfigError(f"a {type(model).__name__} is not a transformers model. Load one with AutoModelForCausalLM.")
-    return TransformersBodyAndHead(model)
+    return TransformersBodyAndHead(model, as_passed)

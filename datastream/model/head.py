@@ -13,6 +13,7 @@ from datastream.errors import ConfigError, check_count
 from datastream.losses import Scores
 from datastream.model.attention.rows import States
 from datastream.model.attention.segments import upload
+from datastream.model.traits import plain_layer
 from datastream.stream.batch import Batch
 
 CHUNK_LOGITS = 1 << 26
@@ -58,8 +59,18 @@ class Head:
         # Looked up on each use, since adding tokens or an adapter replaces it.
         return None if self.model is None else self.model.get_output_embeddings()
 
+    def reads(self, states: Tensor) -> bool:
+        """Tell whether the projection takes states of this width."""
+        if self.projection is None:
+            return False
+        return bool(states.shape[-1] == getattr(plain_layer(self.projection), "in_features", None))
+
     def logits(self, states: Tensor) -> Tensor:
-        logits = states if self.model is None else self.projection(states)
+        logits = states
+        if self.model is not None:
+            if not torch.is_autocast_enabled(states.device.type):  # Mamba's states are float32 in any precision
+                states = states.to(plain_layer(self.projection).weight.dtype)
+            logits = self.projection(states)
         logits = logits if self.scale == 1 else logits * self.scale
         logits = logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -70,7 +81,10 @@ class Head:
         """States may have leading dimensions, as a looped model's do. The scores then have them too."""
         targets = Targets(states, batch)
         *leading, count, width = targets.states.shape
-        vocabulary, copies = width if self.model is None else self.projection.out_features, int(np.prod(leading))
+        vocabulary, copies = (
+            width if self.model is None else plain_layer(self.projection).out_features,
+            int(np.prod(leading)),
+        )
         wanted = targets.pick(batch["shift_labels" if "shift_labels" in batch else "labels"])[:, None]
         top_k = _checked_top_k(ids, batch, vocabulary)
         if isinstance(ids, Tensor):

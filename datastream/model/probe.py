@@ -2,8 +2,9 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import msgspec
 import numpy as np
@@ -12,7 +13,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from datastream.convert.chat.pixels import Pixels
-from datastream.model.traits import context_of
+from datastream.model.precision import AsFloat32, without_tf32
+from datastream.model.traits import context_of, embedding_table, is_sharded, text_config
 from datastream.plan.geometry import Layout
 from datastream.sample.images.settings import ImageSettings
 from datastream.sample.sample import Sample
@@ -22,8 +24,9 @@ from datastream.stream.parallel import Parallel
 from datastream.stream.stream import DataStream
 
 # What a model raises when it is run in a way that its authors did not foresee.
-MODEL_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
+MODEL_ERRORS = (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
 _TOKENS = 12
+_TAKES_FLOAT32: WeakKeyDictionary[nn.Module, dict[str, bool]] = WeakKeyDictionary()
 
 
 def probe(model: Any, layout: Layout = "packed", seed: int = 0) -> Batch:
@@ -35,7 +38,7 @@ def probe(model: Any, layout: Layout = "packed", seed: int = 0) -> Batch:
 
 
 def _random_tokens(model: Any, count: int, seed: int) -> Tensor:
-    vocabulary = model.get_input_embeddings().num_embeddings
+    vocabulary = len(embedding_table(model))
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(vocabulary, (max(count, 1),), generator=generator, device="cpu")
 
@@ -66,7 +69,7 @@ def _batch(model: Any, tokens: list[Tensor], layout: Layout) -> Batch:
 
 
 def _first_batch(model: Any, samples: Samples, layout: Layout) -> Batch:
-    device = model.get_input_embeddings().weight.device
+    device = embedding_table(model).device
     return DataStream(samples, layout=layout, shuffle=False, parallel=Parallel(), device=device)[0]
 
 
@@ -77,8 +80,8 @@ def agree(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 
 def rounding(model: Any) -> float:
-    """Return how far two ways to compute the same hidden states may lie apart."""
-    return 1e-3 if model.dtype.itemsize > 2 else 5e-2
+    """Return how far two ways to compute the same hidden states may lie apart in a trial."""
+    return 1e-3 if not _has_half_weights(model) or _takes_float32(model) else 5e-2
 
 
 @contextmanager
@@ -99,7 +102,38 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
 
 @contextmanager
 def on_trial(model: Any) -> Iterator[None]:
-    """Run a model without dropout, gradients or the caller's autocast."""
-    device = model.get_input_embeddings().weight.device
-    with torch.no_grad(), in_mode(model, training=False), torch.autocast(device.type, enabled=False):
+    """Run a model without dropout or gradients, and in float32, so that its precision does not change the verdict."""
+    is_cast = _has_half_weights(model) and _takes_float32(model)
+    with _plainly(model), AsFloat32(model) if is_cast else nullcontext():
         yield
+
+
+@contextmanager
+def _plainly(model: Any) -> Iterator[None]:
+    no_autocast = torch.autocast(embedding_table(model).device.type, enabled=False)
+    with torch.no_grad(), in_mode(model, training=False), no_autocast, without_tf32():
+        yield
+
+
+def _has_half_weights(model: Any) -> bool:
+    # Inside a trial, `dtype` says float32.
+    return any(weight.element_size() == 2 and weight.is_floating_point() for weight in model.parameters())
+
+
+def _takes_float32(model: Any) -> bool:
+    """FSDP gathers the weights in their own dtype, and some kernels, such as FlashAttention's, take no other."""
+    if is_sharded(model):
+        return False
+    verdicts = _TAKES_FLOAT32.setdefault(model, {})
+    attention = text_config(model)._attn_implementation
+    if attention not in verdicts:
+        try:
+            with _plainly(model), AsFloat32(model):
+                model(input_ids=probe(model)["input_ids"], use_cache=False)
+        except torch.OutOfMemoryError:
+            raise
+        except MODEL_ERRORS:
+            verdicts[attention] = False
+        else:
+            verdicts[attention] = True
+    return verdicts[attention]

@@ -12,7 +12,14 @@ from datastream.errors import ConfigError, check_choice
 from datastream.model.attention.kernels import sdpa_by_segment, varlen, varlen_problem, varlen_trial
 from datastream.model.attention.rows import States, hidden_states
 from datastream.model.body import take_apart
-from datastream.model.traits import has_long_rope, rotary_problem, text_config
+from datastream.model.traits import (
+    check_adapters,
+    embedding_table,
+    has_long_rope,
+    is_sharded,
+    rotary_problem,
+    text_config,
+)
 from datastream.model.vision import ImageInputs
 from datastream.stream.batch import Batch
 
@@ -52,7 +59,7 @@ class Runner:
 
     def backend(self) -> Backend:
         """Return the backend for where the model is now, under the autocast that is on now."""
-        weight = self.parts.model.get_input_embeddings().weight
+        weight = embedding_table(self.parts.model)
         kind = weight.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
         return self.backend_for(weight.device, dtype, self.parts.model.training)
@@ -80,6 +87,7 @@ class Runner:
     def states(self, batch: Batch, per_loop: bool = False) -> States:
         parts, is_slice = self.parts, batch.parallel.cp_size > 1
         _check_unwrapped(parts.model, parts.head.projection)
+        check_adapters(parts.model)  # which may have been added since the trial
         self.check_sliceable(batch.parallel.cp_size)
         if not has_long_rope(parts.model) and (problem := rotary_problem(parts.model, batch.lengths)):
             raise ConfigError(f"a {type(parts.model).__name__} cannot run this batch: {problem}. Lower max_length.")
@@ -99,7 +107,7 @@ class Runner:
 
     def _passes(self, batch: Batch) -> int:
         """A sharded model gathers its weights in each pass, so all ranks must take as many."""
-        if not any(isinstance(module, _SHARDED) for module in self.parts.body.modules()):
+        if not is_sharded(self.parts.body):
             return len(batch.lengths)
         passes = torch.tensor(len(batch.lengths), device=batch["input_ids"].device)
         dist.all_reduce(passes, dist.ReduceOp.MAX)

@@ -1,7 +1,10 @@
-"""What a model's config says about how its tokens meet. A trial on short samples may not show it."""
+"""Where a model keeps its parts, and what its config says that a trial on short samples may not show."""
 
 from collections.abc import Sequence
 from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from datastream.errors import ConfigError
 
@@ -17,11 +20,50 @@ _WITH_MIXERS = ("conv", "mamba", "hybrid", "linear_attention", "attention", "mlp
 
 def without_adapters(model: Any) -> Any:
     """Return the model that peft wraps. The adapters are inside it, so they still act."""
-    if not hasattr(model, "get_base_model"):
+    check_adapters(model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def check_adapters(model: Any) -> None:
+    """Refuse adapters that act only through peft's own forward pass. A new one changes nothing, so it passes trials."""
+    for name, config in getattr(model, "peft_config", {}).items():
+        if config.is_prompt_learning:
+            raise ConfigError("prompt tuning adds positions that the batch does not have. Use LoRA.")
+        if getattr(config, "alora_invocation_tokens", None):
+            raise ConfigError(
+                f"the adapter {name!r} is an activated LoRA, which peft turns on for each sample in its own forward "
+                "pass. Use a LoRA without alora_invocation_tokens."
+            )
+        if config.peft_type in ("XLORA", "POLY"):
+            raise ConfigError(
+                f"the adapter {name!r} is of the type {config.peft_type.value}, whose experts peft chooses in its own "
+                "forward pass. Use LoRA."
+            )
+
+
+def decoder_of(model: Any) -> Any:
+    """Return the part that gives the hidden states, or the model itself if it does not say."""
+    if not hasattr(model, "get_decoder"):
         return model
-    if model.active_peft_config.is_prompt_learning:
-        raise ConfigError("prompt tuning adds positions that the batch does not have. Use LoRA.")
-    return model.get_base_model()
+    decoder = model.get_decoder()
+    # ModernBERT calls its output layer the decoder.
+    return model.base_model if decoder is model.get_output_embeddings() else decoder
+
+
+def plain_layer(layer: nn.Module) -> Any:
+    """Return the embedding or linear layer inside an adapter, whose sizes and weight the adapter may not show."""
+    return next((inner for inner in layer.modules() if isinstance(inner, nn.Embedding | nn.Linear)), layer)
+
+
+def embedding_table(model: Any) -> Tensor:
+    """Return the `[vocabulary, width]` weight of the input embeddings. Its device and dtype count as the model's."""
+    table: Tensor = plain_layer(model.get_input_embeddings()).weight
+    return table
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Tell whether FSDP holds any part of the module."""
+    return any(isinstance(part, FSDPModule | FullyShardedDataParallel) for part in module.modules())
 
 
 def text_config(model: Any) -> Any:
@@ -46,6 +88,8 @@ def mixing_problem(model: Any, mixers_are_apart: bool = False) -> str | None:
     if others:
         kinds = sorted({_LAYER_KINDS.get(kind, kind.replace("_", "-")) for kind in others})
         return f"it has {' and '.join(kinds)} layers, which do not stop at the end of a sample"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "its attention has a temperature that goes by a token's place in the row"
     if getattr(config, "alibi", False) or getattr(config, "model_type", None) in ("bloom", "mpt"):
         return "its attention uses ALiBi, which takes a whole row for one sample"
     return None

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from datastream.errors import ConfigError
 from datastream.model.attention.rows import PackedRow
 from datastream.model.probe import image_probe
+from datastream.model.traits import decoder_of, is_sharded
 from datastream.sample.images.settings import ImageSettings
 from datastream.stream.batch import Batch
 from datastream.stream.upload import upload
@@ -20,7 +20,7 @@ def vision_modules(model: Any) -> list[nn.Module]:
     """Return the vision tower and what projects its output, or nothing for a model that reads only text."""
     if not hasattr(getattr(model, "base_model", None), "get_image_features"):
         return []
-    decoder = model.get_decoder()
+    decoder = decoder_of(model)
     return [child for child in model.base_model.children() if decoder not in child.modules()]
 
 
@@ -57,7 +57,7 @@ class ImageInputs:
         self._device = batch["input_ids"].device
         modules = nn.ModuleList(vision_modules(model))
         pixels = batch.images
-        if not pixels and any(isinstance(each, FSDPModule | FullyShardedDataParallel) for each in modules.modules()):
+        if not pixels and is_sharded(modules):
             # A sharded tower gathers its weights in each pass, so a rank without an image must take one too.
             pixels = image_probe(model, self._images.settings).images
         self._features: Tensor | None = None

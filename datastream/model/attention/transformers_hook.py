@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -34,16 +35,17 @@ def using_attention(config: Any, name: str | None) -> Iterator[None]:
             config._attn_implementation = before
 
 
+@dataclass
 class RowPass:
     """A row's way through a model. It travels to each attention module and mixer as a keyword argument."""
 
-    def __init__(self, row: PackedRow, config: Any) -> None:
-        self.row, self._config = row, config
-        self.replays: list[ExitStack] = []
+    row: PackedRow
+    config: Any
+    replays: list[ExitStack] = field(default_factory=list)
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with using_attention(self._config, BY_SEGMENT):
+        with using_attention(self.config, BY_SEGMENT):
             yield
 
     def model_inputs(self) -> dict[str, Any]:
@@ -54,9 +56,14 @@ class RowPass:
         return inputs | {"use_cache": False, PASS_KEYWORD: self}
 
 
+def attention_modules(body: nn.Module) -> list[nn.Module]:
+    """Return the modules that have attended over a packed row so far."""
+    return [module for module in body.modules() if "follows_replays" in vars(module)]
+
+
 def _follow_replays(module: nn.Module) -> None:
     """Activation checkpointing calls a module again inside `backward()`, with the same arguments. Switch then too."""
-    if not getattr(module, "follows_replays", False):
+    if "follows_replays" not in vars(module):
         vars(module)["follows_replays"] = True
         module.register_forward_pre_hook(_before_attention, with_kwargs=True)
         module.register_forward_hook(_after_attention, with_kwargs=True, always_call=True)

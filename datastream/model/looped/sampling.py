@@ -12,6 +12,7 @@ from torch.nn import functional
 from datastream.errors import ConfigError, check_count, check_temperature
 from datastream.model.looped.latents import LATENT_SEED, latent_noise
 from datastream.model.looped.protocol import LoopedModel
+from datastream.model.traits import embedding_table
 from datastream.sample.sample import Sample
 from datastream.sample.samples import Samples
 from datastream.sample.values import naming_sample
@@ -33,8 +34,8 @@ def sample_responses(
     """
     check_count("max_new_tokens", max_new_tokens, minimum=0)
     check_temperature(temperature)
-    embeddings = model.get_input_embeddings()
-    rows = [_checked_prompt(number, prompt, embeddings.num_embeddings) for number, prompt in enumerate(prompts)]
+    table = embedding_table(model)
+    rows = [_checked_prompt(number, prompt, len(table)) for number, prompt in enumerate(prompts)]
     if not rows:
         return Samples()
     starts = [len(prompt) for prompt in rows]
@@ -48,7 +49,7 @@ def sample_responses(
         return len(log_probs[number]) < max_new_tokens and not has_stopped(number)
 
     # All rows are at one position, so none needs padding. One that is still in its prompt discards what is drawn.
-    row = _CachedRow(len(rows), embeddings.weight.device)
+    row = _CachedRow(len(rows), table.device)
     end = min(starts)
     while any(map(goes_on, range(len(rows)))):
         row.advance([tokens[row.end : end] or [0] for tokens in rows])
