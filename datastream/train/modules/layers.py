@@ -1,10 +1,11 @@
 """Finding layers and weights, and changing how layers compute. No module is added or renamed."""
 
 import functools
+import inspect
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,15 +14,17 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from datastream.errors import ConfigError, DatastreamWarning
+from datastream.model.traits import decoder_of
 from datastream.model.wrapping import wrap_forward
 from datastream.train.modules.selector import ApplyTo, select_layers
 
 _FEED_FORWARD = re.compile("(MLP|Mlp|Experts|FeedForward|FFN)$")
+_WEIGHT_IN_USE = re.compile(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape)|\[)")
 
 
 def body_of(model: Any) -> Any:
     """Return the part of a model that holds its decoder layers."""
-    return model.get_decoder() if hasattr(model, "get_decoder") else model
+    return decoder_of(model) if hasattr(model, "get_decoder") else model
 
 
 def layers_of(body: nn.Module) -> list[nn.Module]:
@@ -45,6 +48,20 @@ def expert_weights(module: nn.Module) -> list[str]:
     if not type(module).__name__.endswith("Experts"):
         return []
     return [name for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3]
+
+
+@functools.cache
+def read_directly(kind: type[nn.Module]) -> frozenset[str]:
+    """Return the children whose weight a class's forward pass may use without calling them.
+
+    This reads the source, since a trial cannot show the path that only a GPU's fused kernel takes.
+    """
+    names = set()
+    for name, method in inspect.getmembers(kind, inspect.isfunction):
+        if name.endswith("forward"):
+            with suppress(OSError):  # a class that was typed at the prompt has no source
+                names.update(_WEIGHT_IN_USE.findall(inspect.getsource(method)))
+    return frozenset(names)
 
 
 def matrix_weights(model: Any) -> list[Tensor]:

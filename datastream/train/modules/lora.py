@@ -2,18 +2,35 @@
 
 import hashlib
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from datastream.errors import ConfigError
+from datastream.model.traits import embedding_table, plain_layer
 from datastream.sample.records import AdapterRef
 from datastream.train.config import LoraConfig
-from datastream.train.modules.layers import body_of, chosen_layers, expert_weights, holding, layers_of, placeholder
+from datastream.train.modules.layers import (
+    body_of,
+    chosen_layers,
+    expert_weights,
+    holding,
+    layers_of,
+    placeholder,
+    read_directly,
+)
+from datastream.train.modules.sharding import held_like, local_part
 from datastream.train.saving.adapter_files import import_peft, read_adapter
+
+# The parts of peft's settings that say where an adapter came from, or that its weights' shapes show.
+_INCIDENTAL = frozenset({
+    "auto_mapping", "base_model_name_or_path", "inference_mode", "init_lora_weights", "peft_version", "revision",
+    "runtime_config", "target_modules", "target_parameters", "task_type",
+})  # fmt: skip
 
 
 def key_of(name: str) -> str:
@@ -42,6 +59,10 @@ class Adapters:
         self.refs: dict[str, AdapterRef] = {}
         self.base_modules: dict[str, nn.Module] = {}
         """The model's own modules, by the names that they had before peft wrapped them."""
+        self.starts: dict[str, dict[str, Tensor]] = {}
+        """The first weights of each adapter that went on from a saved one."""
+        self.is_base_trained = False
+        """Whether the model's own weights were trained before it got adapters, so that a checkpoint needs them."""
         self._base_keys: list[str] = []
         self._active: str | None = None
         self._layers: dict[str, list[tuple[nn.ModuleDict, nn.Module]]] = {}
@@ -65,6 +86,9 @@ class Adapters:
         self._inject(key, settings, seed)
         if weights is not None:
             self._fill(key, weights, config)
+            self.starts[ref.name] = {path: w.detach().clone() for path, w in self._weights_of(ref.name).items()}
+        for path in self._bypassed():
+            self._insist_on_calls(path, key, is_saved=weights is not None)
         holders = (module for module in self.model.modules() if isinstance(module, nn.ModuleDict) and key in module)
         self.refs[ref.name] = ref
         self._layers[ref.name] = [(holder, holder[key]) for holder in holders]
@@ -86,14 +110,17 @@ class Adapters:
             except ValueError as error:
                 raise ConfigError(f"peft cannot add this adapter. Check the lora settings. ({error})") from None
         for end in (self.model.get_input_embeddings(), self.model.get_output_embeddings()):
-            if hasattr(end, "token_adapter"):  # peft's wrapper hides the sizes of the module inside
-                vocabulary, width = end.original_module.weight.shape
+            if end is not None and plain_layer(end) is not end:  # peft's wrapper hides the sizes of the module inside
+                vocabulary, width = plain_layer(end).weight.shape
                 end.num_embeddings, end.out_features, end.in_features = vocabulary, vocabulary, width
 
     def _settings(self, config: LoraConfig) -> Any:
         chosen = {id(m) for layer in chosen_layers(body_of(self.model), config.apply_to) for m in layer.modules()}
         modules = {name: module for name, module in self.base_modules.items() if id(module) in chosen}
         linear = {name: module for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)}
+        if not config.modules:
+            bypassed = self._bypassed()
+            linear = {name: module for name, module in linear.items() if name not in bypassed}
         kinds = sorted({name.rpartition(".")[2] for name in linear})
         if not linear:
             raise ConfigError(f"lora.apply_to is {config.apply_to!r}, which leaves no linear layer to adapt.")
@@ -118,10 +145,39 @@ class Adapters:
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.values()),
         )
 
+    def _bypassed(self) -> set[str]:
+        """Return the linear layers whose weight the model may read without calling them, and so without an adapter."""
+        paths = {f"{path}.{own}" for path, module in self.base_modules.items() for own in read_directly(type(module))}
+        if self.model.config.model_type == "falcon_mamba":  # peft refuses this one, as it does for the other Mambas
+            paths.update(path for path in self.base_modules if path.endswith(".out_proj"))
+        return {path for path in paths if isinstance(self.base_modules.get(path), nn.Linear)}
+
+    def _insist_on_calls(self, path: str, key: str, *, is_saved: bool) -> None:
+        """Stop a forward pass that goes around the adapter at `path`, if there is one."""
+        parent_path, _, own = path.rpartition(".")
+        parent = self.base_modules[parent_path]
+        layer, calls = getattr(parent, own), []
+        if key not in getattr(layer, "lora_B", ()):
+            return
+        adapter = layer.lora_B[key]
+        if is_saved and not adapter.weight.any():  # it was bypassed in its first training too
+            return
+
+        def check(*unused: Any) -> None:
+            if not calls and adapter in layer.lora_B.values():
+                raise ConfigError(
+                    f"the model reads the weight of {path} directly, so the adapter on it would have no effect. "
+                    "Leave it out of lora.modules, or merge a saved adapter and train on the result."
+                )
+            calls.clear()
+
+        layer.register_forward_pre_hook(lambda *_: calls.append(path))
+        parent.register_forward_hook(check)
+
     def _token_rows(self, tokens: tuple[int | str, ...]) -> dict[str, list[int]] | None:
         if not tokens:
             return None
-        size = self.model.get_input_embeddings().num_embeddings
+        size = len(embedding_table(self.model))
         for token in tokens:
             if type(token) is not int or not 0 <= token < size:
                 raise ConfigError(
@@ -182,8 +238,30 @@ class Adapters:
             text += f"; not adapted: {', '.join(sorted(others))}"
         return text
 
+    def settings_of(self, name: str) -> dict[str, Any]:
+        """Return the settings that decide what an adapter's weights compute."""
+        settings = self.peft.peft_config[key_of(name)].to_dict()
+        settings["rank"] = settings.pop("r")
+        return {key.removeprefix("lora_"): value for key, value in settings.items() if key not in _INCIDENTAL}
+
+    def _weights_of(self, name: str) -> dict[str, Tensor]:
+        key = key_of(name)
+        return {path: weight for path, weight in self.model.named_parameters() if key in path}
+
+    def wrappers_of(self, name: str) -> dict[str, nn.Module]:
+        """Return the modules that peft has put in the place of the model's own for the active adapter, by path."""
+        key, wrappers = key_of(name), {}
+        for path, module in self.base_modules.items():
+            parent, _, own = path.rpartition(".")
+            found = getattr(self.base_modules[parent], own) if path else module
+            if found is not module and any(key in weight for weight, _ in found.named_parameters()):
+                wrappers[path] = found
+        return wrappers
+
     def base_state(self) -> dict[str, Any]:
         """Return the model's own weights, by the names that they have without adapters."""
+        if not self.base_modules:
+            return dict(self.model.state_dict(keep_vars=True))
         places = {key: key.rpartition(".") for key in self._base_keys}
         return {key: getattr(self.base_modules[module], name) for key, (module, _, name) in places.items()}
 
@@ -209,7 +287,27 @@ class Adapters:
             self.peft.delete_adapter(key_of(name))
         self._active = None
         del self.refs[name], self._layers[name]
+        self.starts.pop(name, None)
 
-    def switched_off(self) -> AbstractContextManager[None]:
-        context: AbstractContextManager[None] = self.peft.disable_adapter()
-        return context
+    @contextmanager
+    def as_found(self) -> Iterator[None]:
+        """Let the model compute as it did before the active adapter was trained here, for passes without gradients."""
+        weights = {} if self._active is None else self._weights_of(self._active)
+        if self._active not in self.starts:
+            with self.peft.disable_adapter():
+                for weight in weights.values():  # peft has frozen them, and FSDP would remember that from a first pass
+                    weight.requires_grad_(True)
+                yield
+            return
+        start = {path: held_like(weight, self.starts[self._active][path]) for path, weight in weights.items()}
+        self.starts[self._active] = start
+        trained = {path: local_part(weight).clone() for path, weight in weights.items()}
+        try:
+            for path, weight in weights.items():
+                local_part(weight).copy_(local_part(start[path]))
+            yield
+        finally:
+            for path, weight in weights.items():
+                local_part(weight).copy_(trained[path])
+
+    switched_off = as_found

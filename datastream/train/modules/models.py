@@ -20,10 +20,11 @@ from transformers.utils.hub import cached_file
 from datastream.convert.chat.tokenizer import load_pretrained, load_tokenizer
 from datastream.errors import ConfigError, NotFoundError
 from datastream.model.looped import LoopedLM  # noqa: F401  (registers itself with transformers)
-from datastream.train.config import LoraConfig
+from datastream.train.config import LoraConfig, PrecisionConfig
 from datastream.train.modules.lora import Adapters, configured_ref
 
 _STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
 
 
 def load_model(name: str, lora: LoraConfig | None = None, seed: int = 0) -> Any:
@@ -35,22 +36,33 @@ def load_model(name: str, lora: LoraConfig | None = None, seed: int = 0) -> Any:
     return model
 
 
-def map_model(name: str) -> Any:
+def map_model(name: str, *, needs_head: bool = True) -> Any:
     """Return a model whose weights keep their stored dtype, so that they stay in the memory-mapped files.
 
     Cast to float32, it equals what `load_model` returns.
+
+    Args:
+        needs_head: False for a critic, which may come from a checkpoint without a language-model head.
     """
-    model = _from_pretrained(name, "auto")
+    model = _from_pretrained(name, "auto", needs_head)
     if model.dtype == torch.float32:
         return model
     state = model.state_dict(keep_vars=True)
-    if not _restore_rounded(state, Path(str(cached_file(name, "config.json"))).parent, model.dtype):
-        return load_model(name)
+    if not _restore_rounded(state, folder_of(name), model.dtype):
+        return _from_pretrained(name, torch.float32, needs_head)
     # A buffer that is computed and not stored, such as Gemma's embedding scale, was rounded to the model's dtype too.
     for key, buffer in empty_model(name).named_buffers():
         if key not in state:
             model.get_buffer(key).data = buffer
     return model
+
+
+def folder_of(name: str) -> Path:
+    """Return the local folder of a model that has been loaded, also from the Hub, or raise `OSError`."""
+    path = cached_file(name, "config.json", local_files_only=True)
+    if path is None:
+        raise NotFoundError(f"{name!r} has no config.json.")
+    return Path(path).parent
 
 
 def _restore_rounded(state: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> bool:
@@ -77,13 +89,24 @@ def empty_model(name: str) -> Any:
         return _auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False).eval()
 
 
-def _from_pretrained(name: str, dtype: torch.dtype | str) -> Any:
+def _from_pretrained(name: str, dtype: torch.dtype | str, needs_head: bool = True) -> Any:
     config = load_pretrained("model", AutoConfig, name)
     quantization = getattr(config, "quantization_config", None) or {}
     if quantization.get("quant_method") in ("mxfp4", "fp8"):  # as gpt-oss is published. Such weights take no gradient
         quantization["dequantize"] = True
     # Kernels from the Hub would be fetched after the model's trial, and only by the rank that loads the weights.
-    return load_pretrained("model", _auto_class(config), name, config=config, dtype=dtype, use_kernels=False)
+    model, report = load_pretrained(
+        "model", _auto_class(config), name, config=config, dtype=dtype, use_kernels=False, output_loading_info=True
+    )
+    head = model.get_output_embeddings()
+    optional = set() if needs_head or head is None else set(head.parameters())
+    missing = [key for key, w in model.named_parameters() if key in report["missing_keys"] and w not in optional]
+    if missing:
+        raise ConfigError(
+            f"{name} lacks {len(missing)} of a {type(model).__name__}'s weights, such as {missing[0]}, which would be "
+            "random. To start them so, load it with from_pretrained and save it again."
+        )
+    return model
 
 
 def _auto_class(config: Any) -> Any:
@@ -94,11 +117,14 @@ def _auto_class(config: Any) -> Any:
 
 
 def tokenizer_of(name: str) -> Any:
-    """Return the model's tokenizer, or None. Data that names no tokenizer can train a model that has none."""
+    """Return the model's tokenizer, or None if it has none."""
     try:
         return load_tokenizer(name)
-    except NotFoundError:
-        return None
+    except (NotFoundError, ImportError, TypeError) as error:  # without its files, a tokenizer may raise any of them
+        load_pretrained("model", AutoConfig, name)
+        if not any(path for pattern in _TOKENIZER_FILES for path in folder_of(name).glob(pattern)):
+            return None
+        raise NotFoundError(f"{name!r} has a tokenizer that cannot be loaded: {error}") from None
 
 
 def with_token_ids(lora: LoraConfig | None, tokenizer: Any) -> LoraConfig | None:
@@ -110,6 +136,16 @@ def with_token_ids(lora: LoraConfig | None, tokenizer: Any) -> LoraConfig | None
         if isinstance(token, str) and token not in ids:
             raise ConfigError(f"lora.tokens has {token!r}, which is not one token of the model's tokenizer.")
     return msgspec.structs.replace(lora, tokens=tuple(ids.get(token, token) for token in lora.tokens))
+
+
+def uses_bfloat16(precision: PrecisionConfig, device: torch.device) -> bool:
+    """Whether the whole model computes in bfloat16. Unless the settings say, it does on a GPU that has that type."""
+    if precision.autocast is not None:
+        return precision.autocast
+    if device.type != "cuda" or precision.apply_to:
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def checked_device(name: str | None) -> torch.device:

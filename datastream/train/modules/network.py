@@ -1,19 +1,23 @@
 """The modules that the trainer runs, with its precision and activation checkpointing. DDP and FSDP wrap them."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from datastream.errors import ConfigError
-from datastream.model.attention.segments import upload
 from datastream.model.head import Targets
 from datastream.model.log_probs import LogProbModel
 from datastream.model.runner import Runner
+from datastream.model.traits import embedding_table, plain_layer
 from datastream.model.vision import tower_parameters, vision_modules
 from datastream.stream.batch import Batch
+from datastream.stream.upload import upload
 from datastream.train.config import TrainConfig
 from datastream.train.modules.layers import autocast_experts, compute_in_bfloat16, recompute_activations
+from datastream.train.modules.models import uses_bfloat16
+from datastream.train.modules.sharding import DeferredReduction
 
 
 class Network(nn.Module):
@@ -28,16 +32,16 @@ class Network(nn.Module):
         self.scorer = self._scorer(model, config)
         runner: Runner = self.scorer.runner
         runner.check_sliceable(config.cp)
-        self.parts, weight = runner.parts, model.get_input_embeddings().weight
+        self.parts, weight = runner.parts, embedding_table(model)
         self.device: torch.device = device or weight.device
-        self._autocast = config.precision.autocast
-        self.backend = runner.backend_for(
-            self.device, torch.bfloat16 if self._autocast else weight.dtype, config.dropout
-        )
+        self.autocast = uses_bfloat16(config.precision, self.device)
+        dtype = torch.bfloat16 if self.autocast else weight.dtype
+        self.backend = runner.backend_for(self.device, dtype, config.dropout is not False)
+        self.reduction: DeferredReduction | None = None
         for frozen in tower_parameters(model) if config.freeze_vision else ():
             frozen.requires_grad_(False)
         compute_in_bfloat16(self.parts.body, config.precision.apply_to)
-        if self._autocast:
+        if self.autocast:
             autocast_experts(self.parts.body)
         recompute_activations(self.parts.body, config.activation_checkpointing.apply_to)
 
@@ -45,8 +49,12 @@ class Network(nn.Module):
         return LogProbModel(model, config.backend)
 
     def forward(self, batch: Batch, *arguments: Any, **options: Any) -> Any:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
             return self.scorer(batch, *arguments, **options)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Return the context for each micro-batch of a step but its last, as DDP's method of this name does."""
+        return nullcontext() if self.reduction is None else self.reduction.deferred()
 
     def weights_by_name(self) -> dict[str, Tensor]:
         """Return the parameters in use, and the buffers that the model saves, under the model's own names."""
@@ -82,11 +90,13 @@ class _ValueModel(nn.Module):
             raise ConfigError(
                 f"the critic cannot be a {name}, because its hidden states cannot be read apart from its logits."
             )
+        projection = plain_layer(projection)
         self.value_head = nn.Linear(projection.in_features, 1, device="meta", dtype=projection.weight.dtype)
         for parameter in self.value_head.to_empty(device=projection.weight.device).parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, batch: Batch, temperature: float = 1.0, per_loop: bool = False) -> Tensor:
         targets = Targets(self.runner.states(batch), batch)
-        values = self.value_head(targets.states)[:, 0][upload(targets.rows, targets.states.device)]
-        return targets.spread(values.to(torch.promote_types(values.dtype, torch.float32)))
+        values = self.value_head(targets.states)[:, 0]
+        values = values.to(torch.promote_types(values.dtype, torch.float32))  # first: a state may serve many targets
+        return targets.spread(values[upload(targets.rows, values.device)])

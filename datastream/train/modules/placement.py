@@ -12,10 +12,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from datastream.errors import ConfigError
+from datastream.model.traits import embedding_table
+from datastream.model.vision import vision_modules
 from datastream.train.config import TrainConfig
 from datastream.train.modules.layers import body_of, holding, layers_of, matrix_weights, placeholder
 from datastream.train.modules.models import checked_device
 from datastream.train.modules.network import Network
+from datastream.train.modules.sharding import DeferredReduction, reshard
 from datastream.train.ranks import Ranks
 
 
@@ -24,7 +27,7 @@ class ModelPlacer:
 
     def __init__(self, model: Any, config: TrainConfig, ranks: Ranks) -> None:
         self._model, self._config, self._ranks = model, config, ranks
-        self._casts = bool(config.precision.cast_weights)
+        self._casts = config.precision.cast_weights is not False
         is_empty = ranks.gather(any(tensor.is_meta for tensor in _tensors(model)))
         if is_empty[0]:
             raise ConfigError(
@@ -34,14 +37,14 @@ class ModelPlacer:
         self._is_sent = any(is_empty)
         if self._is_sent:
             self._match_first_rank()
-        self.device: torch.device = model.get_input_embeddings().weight.device
+        self.device: torch.device = embedding_table(model).device
         if config.device or self._is_sent:
             self.device = checked_device(config.device)
 
     def _match_first_rank(self) -> None:
         """Give each empty tensor the first rank's dtype, and a place on the CPU that takes no memory."""
         named = [*self._model.named_parameters(), *self._model.named_buffers()]
-        first = self._ranks.of_first({name: (tensor.shape, tensor.dtype) for name, tensor in named})
+        first = self._ranks.broadcast({name: (tensor.shape, tensor.dtype) for name, tensor in named})
         with self._ranks.together():
             if [(name, tensor.shape) for name, tensor in named] != [(name, kind[0]) for name, kind in first.items()]:
                 raise ConfigError(
@@ -77,41 +80,71 @@ class ModelPlacer:
             yield
 
     def _lent(self, tensors: Iterable[Tensor]) -> Any:
-        return holding((tensor, self._fetched(tensor, torch.float32)) for tensor in tensors)
+        return holding((tensor, self._widened(self._fetched(tensor))) for tensor in tensors)
 
     def place(self, network: Network, *, trains: bool) -> None:
         """Move the network for good. Under FSDP each layer is sharded before the next arrives."""
-        autocast = self._config.precision.autocast
-        # Autocast rounds these weights at each use, so holding them in bfloat16 changes no result.
-        halved = {id(w) for w in matrix_weights(self._model) if autocast and not (trains and w.requires_grad)}
+        is_sharded = self._config.strategy == "fsdp" and dist.is_initialized()
+        if is_sharded and not trains:  # FSDP wants one dtype for all weights that require a gradient
+            network.requires_grad_(False)
+        # Autocast rounds these weights at each use, so holding them in half precision changes no result.
+        matrices = matrix_weights(self._model) if network.autocast and self._casts else []
+        frozen = {id(weight) for weight in matrices if not (trains and weight.requires_grad)}
+        may_round = not trains and self._config.precision.cast_weights is True  # a reference is never saved
+        moved_buffers: set[int] = set()
 
         def move(module: nn.Module) -> None:
             for tensor in _tensors(module):
-                if not isinstance(tensor, DTensor) and id(tensor) not in moved:
-                    tensor.data = self._fetched(tensor, torch.bfloat16 if id(tensor) in halved else torch.float32)
-            moved.update(id(buffer) for buffer in module.buffers())
+                if not isinstance(tensor, DTensor) and id(tensor) not in moved_buffers:
+                    values = self._fetched(tensor)
+                    tensor.data = _halved(values, may_round) if id(tensor) in frozen else self._widened(values)
+            moved_buffers.update(id(buffer) for buffer in module.buffers())
 
-        moved: set[int] = set()
-        if self._config.strategy != "fsdp" or not dist.is_initialized():
+        if not is_sharded:
             move(network)
             return
         mesh = init_device_mesh(self.device.type, (self._ranks.size,))
         policy = MixedPrecisionPolicy()
-        if autocast:  # gathered in bfloat16, while the shards, the sum of the gradients and the optimizer stay float32
+        if network.autocast:  # gathered in bfloat16. The shards, the gradients' sum and the optimizer stay float32
             policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
-        for module in (*layers_of(network.parts.body), network):
+        layers = layers_of(network.parts.body)
+        for module in (*layers, network):
             move(module)
             fully_shard(module, mesh=mesh, mp_policy=policy)
+        network.register_forward_hook(_reshard_without_gradients)
+        # Beside a vision tower the root cannot wait: FSDP fails if a weight is first used in the last micro-batch.
+        waiting = layers if vision_modules(self._model) else [*layers, network]
+        network.reduction = DeferredReduction(waiting, self.device, self._ranks)
 
-    def _fetched(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    def _fetched(self, tensor: Tensor) -> Tensor:
+        """Return the tensor on the device. A cast comes afterwards, as it would otherwise take host memory."""
         if self._is_sent and not self._ranks.is_first:
             values = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
         else:
-            values = tensor.detach().to(self.device)  # before the cast, which would otherwise take host memory
+            values = tensor.detach().to(self.device)
         if self._is_sent:
             values = values.contiguous()
             dist.broadcast(values, 0)
-        return values.to(dtype) if self._casts and values.is_floating_point() else values
+        return values
+
+    def _widened(self, values: Tensor) -> Tensor:
+        """Return at least float32, since in half precision most updates round to nothing."""
+        if self._casts and values.is_floating_point():
+            return values.to(torch.promote_types(values.dtype, torch.float32))
+        return values
+
+
+def _halved(values: Tensor, may_round: bool) -> Tensor:
+    """Return float32 values in bfloat16, unless that would lose digits which are still needed."""
+    if values.dtype != torch.float32:
+        return values
+    rounded = values.bfloat16()
+    return rounded if may_round or rounded.float().equal(values) else values
+
+
+def _reshard_without_gradients(network: nn.Module, *unused: Any) -> None:
+    if not torch.is_grad_enabled():
+        reshard(network)
 
 
 Placement = ModelPlacer
