@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from datastream import open_dataset, write_dataset
-from datastream.errors import DatastreamWarning
+from datastream.errors import ConfigError, DatastreamWarning
 from datastream.sample.origin import Origin
 from datastream.train import LoraConfig, OptimizerConfig, Role, latest_weights
 from datastream.train.modules.models import load_model
@@ -66,15 +66,18 @@ def test_the_saved_tokenizer_prints_the_end_token_that_the_data_has(run, base):
     assert (base.chat_template, base.eos_token) == (None, "</s>")
 
 
-def test_a_dataset_that_has_only_its_templates_hash_gets_the_template_or_a_warning(base):
+def test_a_dataset_that_has_only_its_templates_hash_gets_the_template_or_is_refused(base):
     byte_tokenizer(TEMPLATE).save_pretrained("chatty")
     data = open_dataset("chats")
     hashes = msgspec.structs.astuple(data.origin)[1:3]
     assert (
         with_template_of(write_dataset("a", data[:], origin=Origin("chatty", *hashes)), base).chat_template == TEMPLATE
     )
+    unknown = write_dataset("b", data[:], origin=Origin("base", *hashes))
+    with pytest.raises(ConfigError, match=r"does not record it.*allow_changes"):
+        with_template_of(unknown, base)
     with pytest.warns(DatastreamWarning, match="does not record it"):
-        assert with_template_of(write_dataset("b", data[:], origin=Origin("base", *hashes)), base) is base
+        assert with_template_of(unknown, base, allow_changes=True) is base
 
 
 def test_a_template_that_ends_an_answer_with_plain_text_gets_a_warning(run, base):

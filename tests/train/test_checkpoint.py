@@ -69,7 +69,7 @@ def rewrite(**changes):
         (lambda shard: shutil.copy(shard, shard.with_name("more.safetensors")), FormatError, "more.safetensors"),
         (lambda shard: shard.with_name("checkpoint.json").unlink(), NotFoundError, "no checkpoint"),
         (lambda shard: shard.with_name("checkpoint.json").write_text("{"), FormatError, "json is damaged"),
-        (rewrite(format_version=2), FormatError, "format version 2"),
+        (rewrite(format_version=3), FormatError, "format version 3"),
         (rewrite(sha256={"../other.safetensors": ""}), FormatError, "json is damaged"),
     ],
 )

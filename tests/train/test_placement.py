@@ -9,17 +9,25 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig
 
-from datastream.errors import ConfigError, TrainingError
+from datastream.errors import ConfigError, NotFoundError, TrainingError
 from datastream.train import CheckpointingConfig, LoraConfig, OptimizerConfig, PrecisionConfig, Role, TrainConfig
-from datastream.train.modules.models import checked_device, empty_model, load_model, map_model
+from datastream.train.modules.models import (
+    checked_device,
+    empty_model,
+    load_model,
+    map_model,
+    tokenizer_of,
+    uses_bfloat16,
+)
 from datastream.train.run.loop import process_group
 from tests.models import new_model
 from tests.oracle import assert_close, gradient, plain_loss
 from tests.ranks import run_on_ranks
 from tests.train.plain import ROLLOUTS, fresh, measured, trainer_of, weights_of
 
-CAST, BF16 = PrecisionConfig(cast_weights=True), PrecisionConfig(autocast=True, cast_weights=True)
+CAST, BF16 = PrecisionConfig(autocast=False), PrecisionConfig(autocast=True, cast_weights=True)
 KINDS = ("gemma3_text", "mixtral")
 
 
@@ -51,7 +59,7 @@ def test_a_mapped_model_trains_as_one_loaded_in_float32(stored, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_lora_holds_frozen_matrices_in_bfloat16_which_changes_no_result(stored, kind):
     held, whole = map_model(str(stored / kind)), load_model(str(stored / kind))
-    for model, precision in ((held, BF16), (whole, PrecisionConfig(autocast=True))):
+    for model, precision in ((held, BF16), (whole, PrecisionConfig(autocast=True, cast_weights=False))):
         trainer = trainer_of(model, precision=precision, lora=LoraConfig(rank=2), optimizer=OptimizerConfig(lr=0.01))
         for _ in range(2):
             trainer.update(Role.ACTOR, ROLLOUTS)
@@ -59,6 +67,52 @@ def test_lora_holds_frozen_matrices_in_bfloat16_which_changes_no_result(stored, 
     for name, weight in held.model.layers.named_parameters():
         is_matrix = weight.ndim > 1 and not weight.requires_grad and ".gate." not in name
         assert weight.dtype == (torch.bfloat16 if is_matrix else torch.float32), name
+
+
+def test_a_model_in_bfloat16_is_trained_in_float32_by_default():
+    halved, widened = fresh().bfloat16(), fresh().bfloat16().float()
+    for model in (halved, widened):
+        trainer_of(model, optimizer=OptimizerConfig(lr=1e-6)).update(Role.ACTOR, ROLLOUTS)
+    assert weights_of(halved).equal(weights_of(widened))
+    assert (weights_of(halved) != weights_of(fresh().bfloat16())).float().mean() > 0.9
+
+
+def test_the_float32_base_of_an_adapter_is_saved_without_rounding(tmp_path):
+    trainer_of(fresh(), precision=BF16, lora=LoraConfig(rank=2)).save_model(tmp_path / "model")
+    assert weights_of(load_model(str(tmp_path / "model"))).equal(weights_of(fresh()))
+
+
+@pytest.mark.parametrize(
+    ("settings", "device", "major", "expected"),
+    [
+        ({}, "cuda", 8, True),
+        ({}, "cuda", 7, False),
+        ({}, "cpu", 8, False),
+        ({"autocast": False}, "cuda", 9, False),
+        ({"autocast": True}, "cpu", 8, True),
+        ({"apply_to": "50%"}, "cuda", 9, False),
+    ],
+)
+def test_bfloat16_is_the_default_on_a_card_that_has_it(settings, device, major, expected):
+    card = {"is_available": lambda: True, "current_device": lambda: 0, "device": contextlib.nullcontext}
+    with mock.patch.multiple(torch.cuda, get_device_properties=lambda _: mock.Mock(major=major), **card):
+        assert uses_bfloat16(PrecisionConfig(**settings), torch.device(device)) == expected
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused_unless_it_is_only_a_critics_head(tmp_path):
+    fresh().model.save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match=r"lacks 1 of a LlamaForCausalLM's weights, such as lm_head\.weight"):
+        map_model(str(tmp_path))
+    assert weights_of(map_model(str(tmp_path), needs_head=False).model).equal(weights_of(fresh().model))
+
+
+@pytest.mark.parametrize("kind", ["llama", "ctrl", "biogpt", "blenderbot-small"])
+def test_a_folder_without_a_tokenizer_has_none_and_a_damaged_one_is_named(tmp_path, kind):
+    AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    assert tokenizer_of(str(tmp_path)) is None
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(NotFoundError, match="has a tokenizer that cannot be loaded"):
+        tokenizer_of(str(tmp_path))
 
 
 class Products(TorchDispatchMode):

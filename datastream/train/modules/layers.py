@@ -51,7 +51,7 @@ def expert_weights(module: nn.Module) -> list[str]:
 
 
 @functools.cache
-def read_directly(kind: type[nn.Module]) -> frozenset[str]:
+def read_directly(kind: Any) -> frozenset[str]:
     """Return the children whose weight a class's forward pass may use without calling them.
 
     This reads the source, since a trial cannot show the path that only a GPU's fused kernel takes.

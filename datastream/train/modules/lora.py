@@ -147,7 +147,8 @@ class Adapters:
 
     def _bypassed(self) -> set[str]:
         """Return the linear layers whose weight the model may read without calling them, and so without an adapter."""
-        paths = {f"{path}.{own}" for path, module in self.base_modules.items() for own in read_directly(type(module))}
+        kinds: dict[str, Any] = {path: type(module) for path, module in self.base_modules.items()}
+        paths = {f"{path}.{own}" for path, kind in kinds.items() for own in read_directly(kind)}
         if self.model.config.model_type == "falcon_mamba":  # peft refuses this one, as it does for the other Mambas
             paths.update(path for path in self.base_modules if path.endswith(".out_proj"))
         return {path for path in paths if isinstance(self.base_modules.get(path), nn.Linear)}
@@ -156,7 +157,8 @@ class Adapters:
         """Stop a forward pass that goes around the adapter at `path`, if there is one."""
         parent_path, _, own = path.rpartition(".")
         parent = self.base_modules[parent_path]
-        layer, calls = getattr(parent, own), []
+        layer = getattr(parent, own)
+        calls: list[str] = []
         if key not in getattr(layer, "lora_B", ()):
             return
         adapter = layer.lora_B[key]

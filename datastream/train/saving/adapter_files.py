@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from datastream.errors import ConfigError, NotFoundError
+from datastream.train.modules.sharding import whole
 from datastream.train.saving.released_names import text_only_name
 
 _PREFIX = "base_model.model."
@@ -40,12 +41,22 @@ def read_adapter(name: str, module_names: Iterable[str]) -> tuple[Any, dict[str,
         raise NotFoundError(
             f"cannot load the adapter {name!r}. Give a folder or a name on the Hub. ({cause})"
         ) from None
-    if not isinstance(settings, peft.LoraConfig) or settings.init_lora_weights not in (True, False, "gaussian"):
+    if not isinstance(settings, peft.LoraConfig) or _changes_the_base(settings):
         raise ConfigError(
-            f"{name} is not a LoRA adapter, or it changes the base model's weights. Merge it, and train on the result."
+            f"{name} is not a LoRA adapter, or it changes the base model itself. Merge it, and train on the result."
+        )
+    if settings.alora_invocation_tokens:
+        raise ConfigError(
+            f"{name} is an activated LoRA adapter, which acts only after certain tokens. Use a plain one."
         )
     settings.inference_mode = False
+    settings.base_model_name_or_path = None  # or peft warns if the model has moved
     return settings, _under_own_names(settings, weights, list(module_names))
+
+
+def _changes_the_base(settings: Any) -> bool:
+    has_plain_start = settings.init_lora_weights in (True, False, "gaussian")
+    return not has_plain_start or settings.bias != "none" or bool(settings.layer_replication)
 
 
 def _is_adapter(folder: Path) -> bool:
@@ -70,6 +81,21 @@ def write_adapter(folder: Path, model: Any, key: str, state: dict[str, Tensor]) 
     for path in list((folder / key).iterdir()):  # peft gives a named adapter a folder of its own
         path.rename(folder / path.name)
     (folder / key).rmdir()
+
+
+def merged_weights(wrapper: nn.Module, key: str) -> dict[str, Tensor]:
+    """Return the weights of the module that peft has wrapped, with the adapter `key` merged into a float32 copy."""
+    copies = {}
+    for weight in wrapper.parameters():
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        copies[id(weight)] = nn.Parameter(whole(weight).to(dtype, copy=True), requires_grad=False)
+    own: Any = copy.deepcopy(wrapper, copies)
+    if hasattr(own, "unload_and_optionally_merge_module"):
+        merged = own.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=[key])
+    else:
+        own.merge(adapter_names=[key])
+        merged = own.get_base_layer()
+    return dict(merged.state_dict())
 
 
 def merged_state(folder: Path, model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from datastream.errors import AlreadyExistsError
+from datastream.errors import AlreadyExistsError, DatastreamError
 from datastream.store.folder import sync_names
 from datastream.train.ranks import Ranks
 
@@ -21,7 +21,12 @@ def new_folder(folder: Path, ranks: Ranks) -> Iterator[Path]:
                 raise AlreadyExistsError(f"{folder} already exists and is not empty. Remove it, or choose another.")
             shutil.rmtree(pending, ignore_errors=True)
             pending.mkdir(parents=True)
-    yield pending
+    try:
+        yield pending
+    except (DatastreamError, OSError):  # on a full disk, what was written would keep it full
+        if ranks.is_first:
+            shutil.rmtree(pending, ignore_errors=True)
+        raise
     with ranks.together():
         if ranks.is_first:
             for path in (*pending.rglob("*"), pending):

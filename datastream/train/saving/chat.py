@@ -12,7 +12,7 @@ from datastream.convert.converter import Converter, default_template, origin_of
 from datastream.errors import ConfigError, ConvertError, DatastreamWarning, NotFoundError
 from datastream.sample.origin import Origin
 from datastream.sample.samples import SampleSequence
-from datastream.store.mixture import sources_of
+from datastream.train.saving.changes import SWITCH
 
 _QUESTION = {"role": "user", "content": "Why?"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "look_up", "arguments": {"city": "Oslo"}}}
@@ -20,23 +20,26 @@ _ANSWERS = ({"role": "assistant", "content": "So."}, {"role": "assistant", "cont
 _STOPS: WeakKeyDictionary[Any, tuple[Any, list[int]]] = WeakKeyDictionary()  # weights may be published at every step
 
 
-def with_template_of(data: SampleSequence | None, tokenizer: Any) -> Any:
+def with_template_of(data: SampleSequence | None, tokenizer: Any, allow_changes: bool = False) -> Any:
     """Return the tokenizer, or a copy of it that renders a chat as the data's conversion did."""
-    recorded = [] if data is None else [source.origin for source in sources_of(data)]
+    recorded = [] if data is None else [source.origin for source in data.sources]
     origins = [origin for origin in recorded if origin and origin.template_sha256 and origin.template != NO_TEMPLATE]
     if tokenizer is None or not origins:
         return tokenizer
     origin = origins[0]
-    if any(other.template_sha256 != origin.template_sha256 for other in origins):
+    if any(other.template_sha256 != origin.template_sha256 for other in origins):  # a mixture that asked for it
         _warn("the datasets were converted with different chat templates. The model is saved with the first one's.")
     is_own = origin_of(tokenizer, default_template(tokenizer)).template_sha256 == origin.template_sha256
     if not origin.template and not is_own:
         origin = _looked_up(origin)
         if not origin.template:
-            _warn(
+            problem = (
                 f"the data was converted with another chat template than that of {tokenizer.name_or_path}, and does "
-                "not record it. Convert it again, and the model is saved with that template."
+                "not record it, so the saved model would not chat as it was trained."
             )
+            if not allow_changes:
+                raise ConfigError(f"{problem} Convert the data again, or {SWITCH}.")
+            _warn(problem)
             return tokenizer
     marks = {"bos_token": origin.bos_token, "eos_token": origin.eos_token}  # a template may print them
     marks = {name: text for name, text in marks.items() if text and text != getattr(tokenizer, name)}

@@ -67,7 +67,7 @@ def save(folder: Path, learners: Mapping[str, Learner], ranks: Ranks, versions: 
         with ranks.together():
             if ranks.is_first:
                 newest = max(versions.values(), default=0)
-                record = CheckpointInfo(CHECKPOINT.newest, ranks.size, newest, records, hashes, extra, versions)
+                record = CheckpointInfo(1, ranks.size, newest, records, hashes, extra, versions)
                 (pending / RECORD).write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
 
 
