@@ -104,7 +104,7 @@ sample_lists = st.builds(random_samples, st.integers(0, 2**32), st.integers(1, 1
 
 def bits(sample):
     """Everything in a sample, in a form that tells 0.0 from -0.0 and int32 from int64."""
-    fields = {**vars(sample), **sample.channels, "channels": None}
+    fields = {**vars(sample), **sample.channels, "channels": None, "lineage": None}
     return {
         name: (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else repr(value)
         for name, value in fields.items()

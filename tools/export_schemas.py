@@ -9,6 +9,7 @@ from datastream.sample.images.settings import ImageSettings
 from datastream.sample.index import IMAGE_INDEX_SCHEMA, INDEX_SCHEMA
 from datastream.sample.schema import SchemaMetadata, sample_schema
 from datastream.store.manifest import Manifest
+from datastream.store.record_files import KEYS_SCHEMA, RECORDS_SCHEMA
 from datastream.wire.queue.events import Event
 
 FOLDER = Path(__file__).parent.parent / "schemas"
@@ -34,6 +35,8 @@ def arrow_schemas():
         "index": INDEX_SCHEMA,
         "sample-with-images": sample_schema(BUILT_IN.values(), BUILT_IN, ImageSettings("qwen_vl", {}, 0)),
         "index-with-images": IMAGE_INDEX_SCHEMA,
+        "keys": KEYS_SCHEMA,
+        "records": RECORDS_SCHEMA,
     }
 
 

@@ -39,6 +39,9 @@ def select(
         str | None,
         Option(metavar="NAME", help="The tokenizer for --decontaminate.  [default: the one that made each dataset]"),
     ] = None,
+    mixed_templates: Annotated[
+        bool, Option("--mixed-templates", help="Join datasets that were converted with different chat templates.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Join, filter, deduplicate and compact datasets into a new one. Pairs and RL groups stay whole."""
@@ -57,6 +60,7 @@ def select(
         weight=weight,
         seed=seed,
         tokenizer=tokenizer,
+        mixed_templates=mixed_templates,
     )
     lines = [
         f"Read {_described(report.read)}.",

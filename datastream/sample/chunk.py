@@ -1,6 +1,7 @@
 """Zero-copy views of one Arrow record batch of samples."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from datastream.sample.lazy import cached_property
 from datastream.sample.records import AdapterRef, decode_metadata
 from datastream.sample.sample import Sample
 from datastream.sample.schema import RECORD_FIELDS, channel_type
+from datastream.sample.source_records import record_hash, tokens_hash
 
 
 class Column(NamedTuple):
@@ -98,6 +100,17 @@ class Chunk:
     @cached_property
     def images(self) -> ImageColumn | None:
         return ImageColumn(self.batch[IMAGES]) if has_image_column(self.batch.schema) else None
+
+    def token_hashes(self) -> NDArray[np.uint64]:
+        """Return the record id that each sample has if it was made from tokens."""
+        offsets, tokens, _ = self.columns[TOKENS.name]
+        data = tokens.data
+        hashes = np.array([record_hash(data[start:stop]) for start, stop in pairwise(offsets.tolist())], np.uint64)
+        if self.images:
+            for row in np.flatnonzero(np.diff(self.images.offsets)).tolist():
+                digests = [image.digest for image in self.images.row(row)]
+                hashes[row] = tokens_hash(tokens[offsets[row] : offsets[row + 1]], digests)
+        return hashes
 
     def samples(self, start: int, stop: int) -> list[Sample]:
         records = self.batch.select([field.name for field in RECORD_FIELDS])[start:stop].to_pylist()

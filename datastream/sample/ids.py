@@ -5,6 +5,7 @@ into something that has no place for it, such as wire bytes or a table, `keep_ap
 """
 
 from collections.abc import Hashable, Iterable, Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from datastream.errors import SampleError
-from datastream.sample.chunk import is_valid
 
 ID_COLUMNS = ("rollout_id", "group_id")
 
@@ -90,20 +90,39 @@ def _first_with_same_id(ids: pa.ChunkedArray, spaces: Numbers | None, without_id
 def keep_apart(scoped: Iterable[tuple[pa.RecordBatch, Any]], ahead: Ids | None = None) -> Iterator[pa.RecordBatch]:
     """Yield the batches as one scope: an id that an earlier scope has used gets a suffix. It remembers every id.
 
+    Until a second scope has an id, none becomes a Python object.
+
     Args:
         scoped: Each batch with the scope of all its rows, which is anything hashable, or with an array of their scopes.
         ahead: The ids of all the batches, if they are known. No suffix then makes one of those.
     """
     # ids [a a b a], scopes [0 0 1 1]  ->  [a a b a#2]
+    remaining, seen = iter(scoped), set[Hashable]()
+    earlier: list[tuple[pa.RecordBatch, Any]] = []
+    for batch, scope in remaining:
+        if any(batch[name].null_count < len(batch) for name in ID_COLUMNS):
+            own = np.unique(scope).tolist() if isinstance(scope, np.ndarray) else [scope]
+            seen.update(own)
+            if len(seen) > 1:
+                yield from islice(_renamed(chain(earlier, [(batch, scope)], remaining), ahead), len(earlier), None)
+                return
+            ids = batch.select(ID_COLUMNS).take(np.arange(len(batch)))  # a copy, as a view could keep the tokens
+            earlier.append((ids, own[0]))
+        yield batch
+
+
+def _renamed(scoped: Iterable[tuple[pa.RecordBatch, Any]], ahead: Ids | None) -> Iterator[pa.RecordBatch]:
     namers = {name: _Namer(pc.unique(ahead.column(name)).to_pylist() if ahead else ()) for name in ID_COLUMNS}
     for batch, scope in scoped:
+        scopes = scope.tolist() if isinstance(scope, np.ndarray) else [scope] * len(batch)
         for column, namer in namers.items():
-            if is_valid(batch[column]).any():
-                scopes = scope.tolist() if isinstance(scope, np.ndarray) else [scope] * len(batch)
-                old = batch[column].to_pylist()
-                if (new := list(map(namer.name, old, scopes))) != old:
-                    place = batch.schema.get_field_index(column)
-                    batch = batch.set_column(place, batch.schema.field(place), pa.array(new, pa.string()))
+            if batch[column].null_count == len(batch):
+                continue
+            old = batch[column].to_pylist()
+            new = list(map(namer.name, old, scopes))
+            if new != old:
+                place = batch.schema.get_field_index(column)
+                batch = batch.set_column(place, batch.schema.field(place), pa.array(new, pa.string()))
         yield batch
 
 

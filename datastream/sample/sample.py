@@ -6,12 +6,16 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from xxhash import xxh3_128_digest
 
 from datastream.errors import SampleError
 from datastream.sample import records
 from datastream.sample.channel import BUILT_IN, TOKENS, Channel
 from datastream.sample.images.encoded import checked_images
+from datastream.sample.lineage import Lineage, record_refs_of
+from datastream.sample.origin import Origin
 from datastream.sample.records import AdapterRef, Status
+from datastream.sample.source_records import SourceRecord, tokens_hash
 from datastream.sample.values import as_numbers, cast_values
 
 
@@ -23,6 +27,9 @@ class Sample:
     copied, and come out as NumPy arrays. To change a field, use `dataclasses.replace`.
 
     `images` holds the bytes of image files, in the order of their placeholders among the tokens.
+
+    A sample that comes from a dataset, a `Samples` or the wire keeps its `scope`, `origin` and `record` in `lineage`.
+    Equality ignores those. Pickling keeps them, and so does `dataclasses.replace` where they still hold.
     """
 
     tokens: NDArray[np.int32]
@@ -43,6 +50,7 @@ class Sample:
     metadata: Any
     channels: dict[str, NDArray[Any]]
     images: list[bytes] = field(repr=False)
+    lineage: Lineage | None = field(repr=False, compare=False)
 
     def __init__(
         self,
@@ -65,6 +73,7 @@ class Sample:
         metadata: Any = None,
         channels: Mapping[str, ArrayLike | None] | None = None,
         images: Sequence[bytes] | None = None,
+        lineage: Lineage | None = None,
     ) -> None:
         given = locals()  # by name, so that the table of channels drives the checks
         ids = as_numbers(TOKENS.name, tokens)
@@ -85,6 +94,28 @@ class Sample:
             channels=_user_channels({} if channels is None else channels),
             images=[] if images is None else checked_images("images", images),
         )
+        vars(self)["lineage"] = lineage and lineage.for_values(self.channels | vars(self))
+
+    @property
+    def scope(self) -> str | None:
+        """Names the samples among which the ids have their meaning. It is None for a sample that was made by hand."""
+        return self.lineage.scope if self.lineage else None
+
+    @property
+    def origin(self) -> Origin | None:
+        """The tokenizer and template that made the tokens, if they are known."""
+        return self.lineage.facts.origin if self.lineage else None
+
+    @property
+    def record(self) -> SourceRecord | None:
+        """What the sample was converted from, with its file and line. It is read from the dataset on each use."""
+        return record_refs_of([self.lineage]).read()[0]
+
+    @property
+    def record_id(self) -> str:
+        """A hash of the record's text, which is the same under every tokenizer. Without a record, of the tokens."""
+        known = int(record_refs_of([self.lineage]).keys()["record_id"][0])
+        return f"{known or tokens_hash(self.tokens, map(xxh3_128_digest, self.images)):016x}"
 
     def get_reward_value(self, args: object = None) -> float:
         """Return the reward as one number. Of a dictionary, that is the part which `args.reward_key` names."""
@@ -95,7 +126,7 @@ class Sample:
         if not isinstance(other, Sample):
             return NotImplemented
         mine, theirs = set_channels(self), set_channels(other)
-        others = [field.name for field in fields(self) if field.name not in (*mine, "channels")]
+        others = [field.name for field in fields(self) if field.compare and field.name not in (*mine, "channels")]
         return (
             mine.keys() == theirs.keys()
             and all(np.array_equal(values, theirs[name]) for name, values in mine.items())

@@ -41,14 +41,14 @@ class StoredFormat:
 
 
 def rows_version(has_images: bool) -> int:
-    """Return the version in which the next three formats are written. Data without images stays readable by all."""
+    """Return the version in which the next two formats are written. Data without images stays readable by all."""
     return 2 if has_images else 1
 
 
 ARROW_ROWS = StoredFormat(newest=2)
 """Samples as Arrow columns, in a shard and on the wire."""
-DATASET = StoredFormat(newest=2)
 EXPORTED_ROW = StoredFormat(newest=2)
+DATASET = StoredFormat(newest=3)
 CONVERSION_JOURNAL = StoredFormat(newest=1)
 LOADER_STATE = StoredFormat(newest=1)
 QUEUE_REQUEST = StoredFormat(newest=1)

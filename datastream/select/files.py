@@ -1,58 +1,47 @@
 """The datasets that a selection reads, and the compact one that it writes."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from datastream.errors import ConfigError
+from datastream.sample.channel import LOSS_WEIGHTS, merge_channels
 from datastream.sample.chunk import Chunk
 from datastream.sample.ids import ID_COLUMNS, Numbers
-from datastream.sample.images.settings import common_settings
-from datastream.sample.origin import common_origin
 from datastream.sample.sample import Sample
-from datastream.sample.samples import SampleBatches, SampleSequence
+from datastream.sample.samples import SameRows, SampleSequence, with_column
 from datastream.sample.scopes import all_scopes, batches_apart
+from datastream.sample.source_records import RecordRefs
 from datastream.store.dataset import Dataset
+from datastream.store.importing.importer import scaled_weights
 from datastream.store.locate import folder_at
 from datastream.store.mixture import Mixture, as_samples
 from datastream.store.subset import Subset
 from datastream.store.writer import write_dataset
 
 Location = str | os.PathLike[str]
-Change = Callable[[Chunk, int], Chunk]
-"""Takes a chunk and the number of its first sample."""
 
 MAX_KEPT_SCOPES = 16
 
 
 class Inputs(Mixture):
-    """Datasets end to end. A shard is verified when it is first read, so that no damage is copied."""
+    """Datasets end to end."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, mixed_templates: bool = False) -> None:
         given = list(map(as_samples, as_list(data)))
         if any(part.weights is not None for part in given):
             raise ConfigError("a dataset cannot store a mixture's weights. Pass a list of its sources.")
         sources = [source for part in given for source in part.sources]
         if not any(sources):
             raise ConfigError("the input has no samples.")
-        self.names = [source.location or f"input {number}" for number, source in enumerate(sources)]
-        common_origin(zip(self.names, (source.origin for source in sources), strict=True))
-        common_settings(zip(self.names, (source.image_processor for source in sources), strict=True))
-        super().__init__(sources)
-        self._verified: set[int] = set()
-
-    def chunk(self, number: int) -> Chunk:
-        chunk = super().chunk(number) if number in self._verified else super().verified_chunk(number)
-        self._verified.add(number)
-        return chunk
-
-    def verified_chunk(self, number: int) -> Chunk:
-        return self.chunk(number)
+        super().__init__(sources, mixed_templates=mixed_templates)
 
     def check_are_not(self, out: Location) -> None:
         stored = (dataset.location for dataset in self.datasets)
@@ -77,19 +66,22 @@ def columns_of(subset: Subset, *names: str) -> Iterator[pa.RecordBatch]:
         yield batch if len(rows) == len(batch) else batch.take(rows)
 
 
-def write_compact(out: Location, subset: Subset, shard_bytes: int, change: Change | None = None) -> tuple[Dataset, int]:
+def write_compact(
+    out: Location, subset: Subset, shard_bytes: int, factors: NDArray[np.float64] | None = None
+) -> tuple[Dataset, int]:
     """Write samples as few, full shards. Return the dataset and the count of samples whose ids got a suffix.
 
-    Each scope of ids takes two files. So scopes are merged, unless they share ids and are few enough to be kept.
+    Each scope of ids takes files of its own. So scopes are merged, unless they share ids and are few enough to be kept.
+
+    Args:
+        factors: Multiplies each sample's loss weights.
     """
+    samples = subset if factors is None else Reweighted(subset, factors)
     scopes = all_scopes(subset)
     meeting = 0 if scopes is None else _count_meeting(subset, scopes)
     if scopes is not None and meeting and len(np.unique(scopes)) <= MAX_KEPT_SCOPES:
-        return write_dataset(out, _Output(subset, change, scopes), shard_bytes=shard_bytes), 0
-    output = _Output(subset, change, scopes if meeting else None)
-    samples = SampleBatches(batches_apart(output)) if meeting else output
-    dataset = write_dataset(out, samples, channels=output.channels, origin=output.origin, shard_bytes=shard_bytes)
-    return dataset, meeting
+        return write_dataset(out, samples, shard_bytes=shard_bytes), 0
+    return write_dataset(out, _OneScope(samples, renames=meeting > 0), shard_bytes=shard_bytes), meeting
 
 
 def _count_meeting(subset: Subset, scopes: Numbers) -> int:
@@ -102,15 +94,52 @@ def _count_meeting(subset: Subset, scopes: Numbers) -> int:
     return int(meets.sum())
 
 
-class _Output(SampleSequence):
-    def __init__(self, subset: Subset, change: Change | None, scopes: Numbers | None) -> None:
-        self._subset, self._change, self._scopes = subset, change, scopes
-        self.channels, self.schema = subset.channels, subset.schema
-        self.chunk_starts, self.origin = subset.chunk_starts, subset.origin
+class _OneScope(SameRows):
+    """What is written as a single scope. With `renames`, the ids that would meet there get a suffix."""
+
+    def __init__(self, base: SampleSequence, renames: bool) -> None:
+        super().__init__(base)
+        self._renames = renames
 
     def chunk(self, number: int) -> Chunk:
-        chunk = self._subset.chunk(number)
-        return self._change(chunk, int(self.chunk_starts[number])) if self._change else chunk
+        return self.base.chunk(number)
 
-    def scopes(self, indices: Numbers) -> Numbers:
-        return super().scopes(indices) if self._scopes is None else self._scopes.take(indices)
+    def batches_by_scope(self) -> Iterable[Iterable[pa.RecordBatch]]:
+        if self._renames:
+            return [batches_apart(self.base, verify=True)]
+        return [(self.base.verified_chunk(number).batch for number in range(len(self.chunk_starts) - 1))]
+
+
+class Reweighted(SameRows):
+    """Samples whose loss weights are multiplied by a factor each. Their records note it, for other tokenizers."""
+
+    def __init__(self, base: Subset, factors: NDArray[np.float64]) -> None:
+        super().__init__(base)
+        self._numbers, self._factors = base.numbers, factors
+
+    def chunk(self, number: int) -> Chunk:
+        """Only ids are read this way."""
+        return self.base.chunk(number)
+
+    def verified_chunk(self, number: int) -> Chunk:
+        chunk, first = self.base.verified_chunk(number), self.chunk_starts[number]
+        factors = self._factors[first : first + len(chunk)]
+        if (factors == 1).all():
+            return chunk
+        column = scaled_weights(chunk.columns.get(LOSS_WEIGHTS.name), factors, chunk.response_lengths)
+        is_finite = np.isfinite(column.values)
+        if not is_finite.all():
+            row = column.offsets.searchsorted(is_finite.argmin(), "right") - 1
+            raise ConfigError(
+                f"weight is {factors[row]} for sample {self._numbers[first + row]}, which makes a loss weight too "
+                "large for float32."
+            )
+        channels = merge_channels(self.channels, [LOSS_WEIGHTS])
+        return Chunk(with_column(chunk.batch, channels, LOSS_WEIGHTS, column), channels)
+
+    def record_refs(self, indices: Numbers) -> RecordRefs:
+        refs = self.base.record_refs(indices)
+        if not refs.has_details:
+            return refs
+        pairs = zip(refs.read(), self._factors[indices].tolist(), strict=True)
+        return RecordRefs.holding([record and replace(record, weight=record.weight * by) for record, by in pairs])

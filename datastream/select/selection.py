@@ -1,7 +1,6 @@
 """Applying the rules of a selection in turn, and writing what is left."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -9,13 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datastream.errors import ConfigError, DatastreamWarning, check_count
-from datastream.sample.channel import LOSS_WEIGHTS, merge_channels
-from datastream.sample.chunk import Chunk
-from datastream.sample.samples import with_column
 from datastream.select.drawing import Amount, Draw
 from datastream.select.duplicates import repeats
 from datastream.select.files import Inputs, Location, as_list, write_compact
-from datastream.store.importing.importer import scaled_weights
 from datastream.store.subset import Subset
 from datastream.store.writer import check_can_create
 
@@ -51,6 +46,7 @@ def select_dataset(
     weight: str | None = None,
     seed: int = 0,
     tokenizer: Any = None,
+    mixed_templates: bool = False,
     shard_bytes: int = 64 << 20,
 ) -> Report:
     """Join datasets, apply the rules in the order of these arguments, and write the rest as a new, compact dataset.
@@ -71,13 +67,15 @@ def select_dataset(
     """
     check_count("seed", seed, minimum=0)
     draw = None if sample is None else Draw("sample", sample, seed)
-    inputs, tests = Inputs(data), [] if decontaminate is None else list(map(Inputs, as_list(decontaminate)))
+    inputs, tests = (
+        Inputs(data, mixed_templates),
+        [] if decontaminate is None else list(map(Inputs, as_list(decontaminate))),
+    )
     if tokenizer is not None and not tests:
         raise ConfigError("a tokenizer is given, but only decontaminate uses one. Leave it out.")
     for read in (inputs, *tests):
         read.check_are_not(out)
     check_can_create(out)
-    _warn_of_mixed_templates(inputs)
 
     selection = _Selection(inputs)
     report = selection.report
@@ -124,11 +122,11 @@ class _Selection:
             raise ConfigError(f"none of the {report.read.samples:,} samples is left to write: {removed}.{notes}")
 
 
-def _weighting(expression: str, samples: Subset, seed: int) -> Callable[[Chunk, int], Chunk]:
+def _weighting(expression: str, samples: Subset, seed: int) -> NDArray[np.float64]:
     from datastream.select.expressions import evaluate
 
     values = evaluate("weight", expression, samples, seed, number=True)
-    factors = values.to_numpy(zero_copy_only=False)
+    factors: NDArray[np.float64] = values.to_numpy(zero_copy_only=False)
     for place in np.flatnonzero(~np.isfinite(factors))[:1]:
         raise ConfigError(
             f"weight is {values[place].as_py() if values[place].is_valid else 'NULL'} for sample "
@@ -142,27 +140,4 @@ def _weighting(expression: str, samples: Subset, seed: int) -> Callable[[Chunk, 
             DatastreamWarning,
             stacklevel=3,
         )
-
-    def weighted(chunk: Chunk, first: int) -> Chunk:
-        own = factors[first : first + len(chunk)]
-        if (own == 1).all():
-            return chunk
-        column = scaled_weights(chunk.columns.get(LOSS_WEIGHTS.name), own, chunk.response_lengths)
-        for place in np.flatnonzero(~np.isfinite(column.values))[:1]:
-            row = column.offsets.searchsorted(place, "right") - 1
-            raise ConfigError(
-                f"weight is {own[row]} for sample {samples.numbers[first + row]}, which makes a loss weight too large "
-                "for float32."
-            )
-        channels = merge_channels(samples.channels, [LOSS_WEIGHTS])
-        return Chunk(with_column(chunk.batch, channels, LOSS_WEIGHTS, column), channels)
-
-    return weighted
-
-
-def _warn_of_mixed_templates(inputs: Inputs) -> None:
-    templates = {s.origin.template_sha256: n for n, s in zip(inputs.names, inputs.sources, strict=True) if s.origin}
-    if len(templates) > 1:
-        names = " and ".join(list(templates.values())[:2])
-        message = f"{names} were converted with different chat templates. The result records that of the first input."
-        warnings.warn(message, DatastreamWarning, stacklevel=3)
+    return factors

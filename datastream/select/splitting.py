@@ -12,6 +12,7 @@ from datastream.sample.samples import SampleSequence
 from datastream.select.drawing import Amount, Draw
 from datastream.select.files import Inputs, Location, write_compact
 from datastream.store.dataset import Dataset
+from datastream.store.folder import LocalFolder
 from datastream.store.locate import folder_at
 from datastream.store.manifest import MANIFEST
 from datastream.store.subset import Subset
@@ -44,9 +45,21 @@ def split_dataset(
     try:
         return write_compact(paths[0], train_part, shard_bytes)[0], held_out
     except BaseException:
-        with suppress(StorageError), held_out.folder.writing():  # or the same command could not be tried again
-            held_out.folder.remove([MANIFEST, *(entry.name for entry in held_out.manifest.files)])
+        with suppress(StorageError):
+            _take_back(held_out)
         raise
+
+
+def _take_back(dataset: Dataset) -> None:
+    """Delete a dataset that was just written, so that the split can be tried with other options.
+
+    Only a lock makes that safe, so a remote one stays.
+    """
+    folder = dataset.folder
+    if isinstance(folder, LocalFolder):
+        with folder.writing():
+            if folder.manifest() == dataset.manifest:
+                folder.remove([MANIFEST, *(entry.name for entry in dataset.manifest.files)])
 
 
 def _if_written(path: str, samples: Subset, shard_bytes: int) -> Dataset | None:
@@ -54,7 +67,8 @@ def _if_written(path: str, samples: Subset, shard_bytes: int) -> Dataset | None:
     if (manifest := folder_at(path).manifest()) is None:
         return None
     with tempfile.TemporaryDirectory() as scratch:
-        is_same = write_compact(scratch, samples, shard_bytes)[0].manifest == manifest
+        wanted = write_compact(scratch, samples, shard_bytes)[0].manifest
+    is_same = [entry.sha256 for entry in wanted.files] == [entry.sha256 for entry in manifest.files]
     return Dataset(folder_at(path), manifest) if is_same else None
 
 

@@ -5,13 +5,13 @@ import os
 import msgspec
 import numpy as np
 
-from datastream.sample.channel import merge_channels
 from datastream.sample.samples import Samples
 from datastream.sample.scopes import batches_apart
 from datastream.store.dataset import Dataset
 from datastream.store.folder import LocalFolder
-from datastream.store.manifest import Manifest
-from datastream.store.writer import commit_onto
+from datastream.store.manifest import Manifest, starts_of
+from datastream.store.mixture import Mixture
+from datastream.store.writer import DatasetWrite
 
 _LARGE_BYTES = 32 << 20
 _TINY_BYTES = 64 << 10
@@ -24,33 +24,24 @@ def append_compacting(path: str | os.PathLike[str], samples: Samples, *, shard_b
     """
     folder = LocalFolder(path)
     with folder.writing():
-        found, manifest = folder.names(), folder.manifest()
+        manifest = folder.manifest()
         assert manifest is not None
         base, tail = _split_off_small_writes(manifest, samples.table.nbytes)
-        batches, scopes = [], []
-        old = Dataset(folder, tail)
-        for number, write in enumerate(old.verified_writes()):
-            for chunk in write:
-                batches.append(chunk.batch)
-                scopes.append(np.full(len(chunk), number))
-        if batches:
-            index = old.sample_index
-            tokens, targets = base.tokens - int(index.length.sum()), base.targets - int(index.targets.sum())
-            base = msgspec.structs.replace(base, tokens=tokens, targets=targets)
-            batches += [chunk.batch for chunk in samples.chunks()]
-            channels = merge_channels(manifest.declared, samples.channels)
-            joined = Samples.from_checked(
-                batches, channels, np.concatenate([*scopes, np.full(len(samples), len(tail.index))])
-            )
-            samples = Samples.from_checked(batches_apart(joined), channels)
-        commit_onto(folder, found, base, samples, samples.channels, None, shard_bytes)
+        if tail.samples:
+            old = Dataset(folder, tail)
+            tokens, targets = int(old.sample_index.length.sum()), int(old.sample_index.targets.sum())
+            base = msgspec.structs.replace(base, tokens=base.tokens - tokens, targets=base.targets - targets)
+            joined = Mixture([old, samples], mixed_templates=True)
+            batches, records = batches_apart(joined, verify=True), joined.record_refs(np.arange(len(joined)))
+            samples = Samples.from_checked(batches, joined.channels, facts=samples.facts, records=records)
+        # Its caller has decided which samples belong together.
+        DatasetWrite(folder, base, samples.channels, shard_bytes, mixed_templates=True).commit(samples)
 
 
 def _split_off_small_writes(manifest: Manifest, new_bytes: int) -> tuple[Manifest, Manifest]:
     """Return the manifest of the writes that stay, and that of those to write again. Both keep the old totals."""
-    shard_starts = np.cumsum([0, *(entry.samples for entry in manifest.shards)])
-    write_starts = np.cumsum([0, *(entry.samples for entry in manifest.index)])
-    first_shards = shard_starts.searchsorted(write_starts)
+    write_starts = starts_of(manifest.index)
+    first_shards = starts_of(manifest.shards).searchsorted(write_starts)
     sizes = np.diff(np.cumsum([0, *(entry.bytes for entry in manifest.shards)])[first_shards]).tolist()
     # A write is taken in only by one of at least half its size. So sizes fall by halves towards the end, few small
     # writes are left, and a sample is written again only a logarithmic number of times.

@@ -1,28 +1,31 @@
 """Reading a dataset."""
 
-import errno
+import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from datastream.errors import FormatError, NotFoundError, SampleError, StorageError
+from datastream.errors import FormatError, NotFoundError, SampleError
 from datastream.sample.chunk import Chunk
 from datastream.sample.ids import Numbers
 from datastream.sample.images.spans import ImageSpans
 from datastream.sample.index import IMAGE_INDEX_SCHEMA, INDEX_SCHEMA, IndexBuilder, SampleIndex, stored_spans
 from datastream.sample.lazy import cached_property
 from datastream.sample.samples import SampleSequence
+from datastream.sample.source_records import RecordRefs
 from datastream.sample.validate import checked_chunk
+from datastream.store.checksums import CheckedFiles, PartlyCheckedShard, hold_files
 from datastream.store.folder import Folder
 from datastream.store.importing.hf import to_hf
 from datastream.store.ipc import deserialize
 from datastream.store.locate import folder_at
-from datastream.store.manifest import MANIFEST, FileEntry, Manifest, checksum, damaged
+from datastream.store.manifest import MANIFEST, FileEntry, Manifest, checksum, damaged, starts_of
+from datastream.store.record_files import StoredRecords
 
 if TYPE_CHECKING:
     import datasets
@@ -62,17 +65,37 @@ def open_dataset(
 class Dataset(SampleSequence):
     """A snapshot of a stored dataset: a sequence of `Sample` that later writes to its folder do not change."""
 
-    def __init__(self, folder: Folder, manifest: Manifest, held: dict[FileEntry, pa.Buffer] | None = None) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, manifest: Manifest, held: dict[str, pa.Buffer] | None = None) -> None:
+        self.folder, self.manifest = folder, manifest
         self.location: str = folder.location
-        self.manifest = manifest
-        self.channels = manifest.declared
-        self.schema = manifest.schema
-        self.chunk_starts = np.cumsum([0, *(shard.samples for shard in manifest.shards)])
-        self.origin = manifest.origin
-        self._write_starts = np.cumsum([0, *(entry.samples for entry in manifest.index)])
-        self._held = hold_files(folder, manifest) if held is None else held
-        self._chunks: dict[int, Chunk] = {}
+        self.channels, self.schema = manifest.declared, manifest.schema
+        self.origin, self.scorers = manifest.origin, manifest.scorers
+        self.chunk_starts, self._write_starts = starts_of(manifest.shards), starts_of(manifest.index)
+        self._files = CheckedFiles(folder, manifest, _held_files(folder, manifest) if held is None else held)
+        # Threads share no lock, which a fork could leave held. At worst, two of them read one shard.
+        self._shards: dict[int, PartlyCheckedShard] = {}
+        self._checked: dict[int, Chunk] = {}
+
+    @property
+    def has_records(self) -> bool:
+        """Whether it keeps any record, with its file and line."""
+        return self._records.has_details
+
+    @cached_property
+    def _records(self) -> StoredRecords:
+        return StoredRecords(self._files)
+
+    def record_refs(self, indices: Numbers) -> RecordRefs:
+        return RecordRefs.within(self._records, indices)
+
+    @cached_property
+    def scope_names(self) -> Sequence[str]:
+        """They are the same each time that the dataset is opened."""
+        names = []
+        for number, first in enumerate(self.chunk_starts.searchsorted(self._write_starts[:-1], "right") - 1):
+            described = self.location, number, self.manifest.shards[first].sha256
+            names.append(hashlib.sha256(ascii(described).encode()).hexdigest()[:16])
+        return names
 
     @property
     def datasets(self) -> tuple["Dataset", ...]:
@@ -83,19 +106,11 @@ class Dataset(SampleSequence):
         return self.chunk_starts
 
     def _fingerprinted(self) -> Iterator[bytes]:
-        return (entry.sha256.encode() for entry in self.manifest.files)
+        return (entry.sha256.encode() for entry in self.manifest.sample_files)
 
     @property
     def is_remote(self) -> bool:
         return self.folder.cache is not None
-
-    def _content(self, entry: FileEntry, *, checked: bool) -> pa.Buffer:
-        if (content := self._held.get(entry)) is None:
-            with _naming_map_limit(self.folder, self.manifest):
-                content = self.folder.map(entry)
-        if checked:
-            self.folder.check_checksum(entry, content)
-        return content
 
     @cached_property
     def sample_index(self) -> SampleIndex:
@@ -106,9 +121,10 @@ class Dataset(SampleSequence):
         return ImageSpans.concat(zip(self._write_starts.tolist(), parts, strict=False))
 
     def _read_index(self, entry: FileEntry) -> pa.RecordBatch:
-        # Every step depends on all of the index, and it is small, so it is always checked.
-        content, others = self._content(entry, checked=True), [IMAGE_INDEX_SCHEMA] * bool(self.image_processor)
-        return deserialize(content, entry, INDEX_SCHEMA, self.folder.where(entry.name), *others)
+        others = [IMAGE_INDEX_SCHEMA] if self.image_processor else []
+        return deserialize(
+            self._files.checked(entry), entry.samples, INDEX_SCHEMA, self.folder.where(entry.name), *others
+        )
 
     def _read_spans(self, entry: FileEntry) -> ImageSpans:
         try:
@@ -117,43 +133,94 @@ class Dataset(SampleSequence):
             raise damaged(self.folder.where(entry.name), f"its image spans are not valid ({error})") from None
 
     def chunk(self, number: int) -> Chunk:
-        # Threads share no lock, which a fork could leave held. At worst, two of them read one shard.
-        if (chunk := self._chunks.get(number)) is None:
-            if cache := self.folder.cache:  # an evicted file takes up disk for as long as it is mapped
-                for mapped in self._chunks.copy():
-                    if not cache.holds(self.manifest.shards[mapped]):
-                        self._chunks.pop(mapped, None)
-            chunk = self._chunks[number] = self._read_shard(number, verify=False)
+        chunk = self._checked.get(number)
+        if chunk is None:
+            shard = self._shard(number)
+            with self._forgetting_if_damaged(number):
+                shard.check_all()
+            chunk = self._checked[number] = shard.chunk
         return chunk
 
+    def chunk_with(self, number: int, rows: Numbers) -> Chunk:
+        if self.is_checked(number):
+            return self.chunk(number)
+        shard = self._shard(number)
+        with self._forgetting_if_damaged(number):
+            shard.check_rows(rows)
+        return shard.chunk
+
+    def is_checked(self, number: int) -> bool:
+        return number in self._checked or bool(self._files.is_checked(self.manifest.shards[number]).all())
+
     def verified_chunk(self, number: int) -> Chunk:
-        return self._read_shard(number, verify=True)
+        return self._parsed(number, self._files.checked(self.manifest.shards[number]), values=True)
+
+    def _shard(self, number: int) -> PartlyCheckedShard:
+        shard = self._shards.get(number)
+        if shard is None:
+            self._forget_evicted()
+            entry = self.manifest.shards[number]
+            content = self._files.unchecked(entry)
+            try:
+                chunk = self._parsed(number, content, values=False)
+            except FormatError:
+                self._files.check(entry, content)  # which names the cause, and clears the cache of it
+                raise
+            shard = self._shards[number] = PartlyCheckedShard(self._files, entry, content, chunk)
+        return shard
+
+    def _forget_evicted(self) -> None:
+        """A file that has left the cache takes up disk for as long as it is mapped."""
+        if self.folder.cache is None:
+            return
+        for number in self._shards.copy():
+            if not self.folder.cache.holds(self.manifest.shards[number]):
+                self._shards.pop(number, None)
+                self._checked.pop(number, None)
+
+    @contextmanager
+    def _forgetting_if_damaged(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except FormatError:
+            self._shards.pop(number, None)  # so that a remote shard is downloaded again
+            raise
+
+    def _parsed(self, number: int, content: pa.Buffer, *, values: bool) -> Chunk:
+        entry = self.manifest.shards[number]
+        where = self.folder.where(entry.name)
+        batch = deserialize(content, entry.samples, self.schema, where)
+        try:
+            return checked_chunk(batch, self.channels, int(self.chunk_starts[number]), values=values)
+        except SampleError as error:
+            raise damaged(where, str(error).rstrip(".")) from None
 
     def scopes(self, indices: Numbers) -> Numbers:
         return self._write_starts.searchsorted(indices, "right") - 1
 
-    def _read_shard(self, number: int, *, verify: bool) -> Chunk:
+    def _fully_verified(self, number: int) -> Chunk:
         entry = self.manifest.shards[number]
-        where = self.folder.where(entry.name)
-        batch = deserialize(self._content(entry, checked=verify), entry, self.schema, where)
-        try:
-            return checked_chunk(batch, self.channels, int(self.chunk_starts[number]), values=verify)
-        except SampleError as error:
-            raise damaged(where, str(error).rstrip(".")) from None
+        self._files.check_sha256(entry, self._files.unchecked(entry))
+        return self.verified_chunk(number)
 
-    def verified_writes(self) -> Iterator[Iterator[Chunk]]:
-        """Yield the checked shards of each write, which is the scope of their ids."""
+    def _verified_writes(self) -> Iterator[Iterator[Chunk]]:
         starts = self.chunk_starts.searchsorted(self._write_starts)
         for first, stop in pairwise(starts.tolist()):
-            yield map(self.verified_chunk, range(first, stop))
+            yield map(self._fully_verified, range(first, stop))
 
     def verify(self) -> None:
         """Read every byte, and raise a `FormatError` that names the first damaged file.
 
         It checks each file's checksum, validates each sample, and compares the index and the totals with the shards.
         """
+        for entry in (*self.manifest.index, *self.manifest.record_files):
+            self._files.check_sha256(entry, self._files.unchecked(entry))
+        for start, stop in pairwise(self.chunk_starts.tolist()):
+            self._records.keys(np.arange(start, stop))
+            if self.has_records:
+                self._records.read(np.arange(start, stop))
         stored, first = self.sample_index, 0
-        for entry, shards in zip(self.manifest.index, self.verified_writes(), strict=True):
+        for entry, shards in zip(self.manifest.index, self._verified_writes(), strict=True):
             actual = IndexBuilder(shards)
             has_spans = np.array_equal(actual.spans(), self._read_spans(entry))
             if len(actual) != entry.samples or not actual.describes(stored, first) or not has_spans:
@@ -173,24 +240,13 @@ class Dataset(SampleSequence):
         return _reopen, (self.folder, self.manifest.encode())
 
 
-def hold_files(folder: Folder, manifest: Manifest) -> dict[FileEntry, pa.Buffer]:
-    """Check that the manifest's files are there, and map the local ones, so that no later write can take them away."""
-    with _naming_map_limit(folder, manifest):
-        return folder.hold(manifest)
-
-
-@contextmanager
-def _naming_map_limit(folder: Folder, manifest: Manifest) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if os.strerror(errno.ENOMEM) not in str(error):  # Arrow gives the text, and not the number
-            raise
-        raise StorageError(
-            f"cannot map the {len(manifest.files)} files of {folder.location} into memory. Each file of a dataset "
-            "takes one mapping, and a process may have at most vm.max_map_count of them (often 65530), within its "
-            "`ulimit -v`. Raise that limit, open fewer datasets at once, or write them with a larger shard_bytes."
-        ) from error
+def _held_files(folder: Folder, manifest: Manifest) -> dict[str, pa.Buffer]:
+    held = hold_files(folder, manifest, manifest.sample_files)
+    if folder.cache is None:
+        for entry in manifest.record_files:
+            with suppress(FormatError):  # a stream needs none of them, and reading one names what is wrong
+                held |= hold_files(folder, manifest, [entry])
+    return held
 
 
 def _reopen(folder: Folder, encoded: bytes) -> Dataset:

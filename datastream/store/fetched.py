@@ -30,7 +30,7 @@ class FetchedSamples(SampleSequence):
         spans: ImageSpans,
     ) -> None:
         self.sample_index, self.known_prefixes = index, (order, common)
-        self._name, self._spans = name, spans
+        self.scope_names, self._spans = [name], spans
         self._held: tuple[NDArray[np.int64], Samples] | None = None
         self._chunks: dict[int, Chunk] = {}
 
@@ -39,7 +39,7 @@ class FetchedSamples(SampleSequence):
         """Return the samples at some ascending indices."""
 
     def _fingerprinted(self) -> Iterator[bytes]:
-        yield self._name.encode()
+        yield self.scope_names[0].encode()
 
     def image_spans(self) -> ImageSpans:
         return self._spans
@@ -55,7 +55,10 @@ class FetchedSamples(SampleSequence):
 
     def take(self, indices: ArrayLike) -> Samples:
         samples, places = self.holding(self._checked_indices(indices))
-        return samples if np.array_equal(places, np.arange(len(samples))) else samples.take(places)
+        if not np.array_equal(places, np.arange(len(samples))):
+            samples = samples.take(places)
+        batches = [chunk.batch for chunk in samples.chunks()]
+        return Samples.from_checked(batches, samples.channels, None, self.facts, self.scope_names)
 
     def chunk(self, number: int) -> Chunk:
         if (chunk := self._chunks.get(number)) is None:

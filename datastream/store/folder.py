@@ -11,7 +11,7 @@ import filelock
 import pyarrow as pa
 
 from datastream.errors import AlreadyExistsError, DatastreamError, StorageError
-from datastream.store.manifest import MANIFEST, MAX_MANIFEST_BYTES, PENDING, FileEntry, Manifest, checksum, damaged
+from datastream.store.manifest import MANIFEST, MAX_MANIFEST_BYTES, PENDING, FileEntry, Manifest, damaged, is_own_name
 from datastream.store.objects.cache import Cache, map_file
 
 _LOCK = ".lock"
@@ -22,6 +22,8 @@ class Folder(ABC):
 
     location: str
     cache: Cache | None = None
+    salt = ""
+    """Goes into the names of the files that the current write makes."""
 
     def where(self, name: str) -> str:
         return f"{self.location}/{name}"
@@ -30,13 +32,13 @@ class Folder(ABC):
         data = self.manifest_bytes()
         return None if data is None else Manifest.decode(data, self.where(MANIFEST))
 
+    def found(self) -> tuple[set[str], bytes | None]:
+        """Return the names and the manifest that a write, which has just begun, builds on."""
+        return self.names(), self.manifest_bytes()
+
     def check_size(self, entry: FileEntry, size: int) -> None:
         if size != entry.bytes:
             raise damaged(self.where(entry.name), f"it has {size} bytes, but the manifest says {entry.bytes}")
-
-    def check_checksum(self, entry: FileEntry, content: pa.Buffer) -> None:
-        if checksum(content) != entry.sha256:
-            raise damaged(self.where(entry.name), "its SHA-256 is not the one in the manifest")
 
     def unconfirmed(self, manifest: Manifest, error: Exception) -> StorageError:
         """The one error after which a write may be there, so that repeating an append could double it."""
@@ -54,8 +56,8 @@ class Folder(ABC):
         """Return the names of everything in the folder."""
 
     @abstractmethod
-    def hold(self, manifest: Manifest) -> dict[FileEntry, pa.Buffer]:
-        """Check that the manifest's files are there, and return the content of those that can be mapped at no cost."""
+    def hold(self, entries: list[FileEntry]) -> dict[str, pa.Buffer]:
+        """Check that the files are there, and return the content of those that can be mapped at no cost."""
 
     @abstractmethod
     def map(self, entry: FileEntry) -> pa.Buffer:
@@ -63,7 +65,7 @@ class Folder(ABC):
 
     @abstractmethod
     def writing(self) -> AbstractContextManager[None]:
-        """Be the folder's one writer."""
+        """Be a writer of the folder. Of writers that overlap, at most one commits."""
 
     @abstractmethod
     def begin(self) -> None:
@@ -78,13 +80,17 @@ class Folder(ABC):
         """Give the staged files their names, and replace the manifest last."""
 
     @abstractmethod
-    def remove(self, names: Iterable[str]) -> None:
-        """Delete files in `removal_order`."""
+    def abandon(self) -> None:
+        """Delete what a write has stored that will not be committed."""
+
+    @abstractmethod
+    def tidy(self, manifest: Manifest) -> None:
+        """After a commit, delete the files that earlier datasets and killed writes have left."""
 
 
 def removal_order(names: Iterable[str]) -> list[str]:
     """The pending manifest goes last: without it, the next write would not dare to delete what a failure leaves."""
-    return sorted(names, key=lambda name: name == MANIFEST + PENDING)
+    return sorted(filter(is_own_name, names), key=lambda name: name == MANIFEST + PENDING)
 
 
 class LocalFolder(Folder):
@@ -94,6 +100,7 @@ class LocalFolder(Folder):
         self.path = Path(path).expanduser().absolute()
         self.location = str(self.path)
         self._staged: set[str] = set()
+        self._found: set[str] = set()
 
     def manifest_bytes(self) -> bytes | None:
         path = self.path / MANIFEST
@@ -111,8 +118,8 @@ class LocalFolder(Folder):
         with self._reporting_failure("list"):
             return {path.name for path in self.path.iterdir()} - {_LOCK}
 
-    def hold(self, manifest: Manifest) -> dict[FileEntry, pa.Buffer]:
-        return {entry: self.map(entry) for entry in manifest.files}
+    def hold(self, entries: list[FileEntry]) -> dict[str, pa.Buffer]:
+        return {entry.name: self.map(entry) for entry in entries}
 
     def map(self, entry: FileEntry) -> pa.Buffer:
         try:
@@ -140,13 +147,13 @@ class LocalFolder(Folder):
         finally:
             with suppress(OSError):  # tidying up must not turn the write's outcome into another
                 if MANIFEST not in self.names():
-                    self.remove([_LOCK])
+                    (self.path / _LOCK).unlink(missing_ok=True)
                     if is_new:
                         self.path.rmdir()
             lock.release()
 
     def begin(self) -> None:
-        self._staged = set()
+        self._staged, self._found = set(), self.names()
         self.stage(MANIFEST, b"")
 
     def stage(self, name: str, *parts: pa.Buffer | bytes) -> str:
@@ -170,6 +177,12 @@ class LocalFolder(Folder):
                 sync_names(self.path)
         except StorageError as error:
             raise self.unconfirmed(manifest, error) from error
+
+    def abandon(self) -> None:
+        self.remove(self.names() - self._found)
+
+    def tidy(self, manifest: Manifest) -> None:
+        self.remove(self.names() - {MANIFEST, *(entry.name for entry in manifest.files)})
 
     def remove(self, names: Iterable[str]) -> None:
         with self._reporting_failure():

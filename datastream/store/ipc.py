@@ -1,4 +1,4 @@
-"""Shards and index files are both Arrow IPC files of one record batch."""
+"""Each file of a dataset, but for its manifest, is an Arrow IPC file of one record batch."""
 
 import io
 from typing import Any
@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from datastream.store import flatbuffers
 from datastream.store.flatbuffers import MalformedError, Table, number_at, part_of
-from datastream.store.manifest import FileEntry, damaged
+from datastream.store.manifest import damaged
 
 # Swapping bytes would walk buffers that are not validated yet. A foreign byte order fails as a foreign schema.
 READ_OPTIONS = pa.ipc.IpcReadOptions(ensure_native_endian=False, ensure_alignment=pa.ipc.Alignment.DataTypeSpecific)
@@ -36,7 +36,7 @@ def serialize(batch: pa.RecordBatch) -> list[pa.Buffer]:
 
 
 def deserialize(
-    content: pa.Buffer, entry: FileEntry, schema: pa.Schema, where: str, *others: pa.Schema
+    content: pa.Buffer, rows: int | None, schema: pa.Schema, where: str, *others: pa.Schema
 ) -> pa.RecordBatch:
     """Return the file's record batch as a view of `content`. It has `schema`, or one of the `others`."""
     try:
@@ -49,8 +49,8 @@ def deserialize(
         batch.validate()
     except (pa.ArrowException, OSError, UnicodeDecodeError, MalformedError) as error:
         raise damaged(where, f"it is not a valid Arrow file ({error})") from None
-    if len(batch) != entry.samples:
-        raise damaged(where, f"it has {len(batch)} rows, but the manifest says {entry.samples}")
+    if rows is not None and len(batch) != rows:
+        raise damaged(where, f"it has {len(batch)} rows, but the manifest says {rows}")
     return batch.replace_schema_metadata(schema.metadata)
 
 

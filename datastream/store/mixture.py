@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from numbers import Real
 from typing import Any, get_args
@@ -18,11 +18,12 @@ from datastream.sample.images.settings import common_settings
 from datastream.sample.images.spans import ImageSpans
 from datastream.sample.index import SampleIndex
 from datastream.sample.lazy import cached_property
-from datastream.sample.origin import common_origin
+from datastream.sample.origin import common_facts
 from datastream.sample.samples import MixBy, Samples, SampleSequence
 from datastream.sample.schema import sample_schema
+from datastream.sample.source_records import RecordRefs, by_value
 from datastream.store.dataset import Dataset, open_dataset
-from datastream.store.importing.hf import hf_batches, is_hf_dataset
+from datastream.store.importing.hf import hf_batches, hf_facts, is_hf_dataset
 
 
 class Mixture(SampleSequence):
@@ -34,10 +35,16 @@ class Mixture(SampleSequence):
         sources: Anything that `DataStream` takes, other than a mixture. Ids mean nothing outside their own source.
         weights: Each source's share, in any unit. By default its size, so that an epoch has every sample once.
         by: Whether the shares are of `"samples"` or of `"tokens"`.
+        mixed_templates: Allows sources that were converted with different chat templates.
     """
 
     def __init__(
-        self, sources: Iterable[Any], weights: Iterable[float] | None = None, *, by: MixBy = "samples"
+        self,
+        sources: Iterable[Any],
+        weights: Iterable[float] | None = None,
+        *,
+        by: MixBy = "samples",
+        mixed_templates: bool = False,
     ) -> None:
         check_choice("by", by, get_args(MixBy))
         if isinstance(sources, str | os.PathLike | Mapping | SampleSequence) or is_hf_dataset(sources):
@@ -47,9 +54,11 @@ class Mixture(SampleSequence):
             raise ConfigError("a mixture needs one or more sources, and none of them can be a mixture.")
         self.weights = None if weights is None else _checked_weights(tuple(weights), len(self.sources))
         self.by = by
-        self.origin = common_origin((f"source {n}", source.origin) for n, source in enumerate(self.sources))
+        self.names = [source.location or f"source {number}" for number, source in enumerate(self.sources)]
+        facts = common_facts(zip(self.names, (source.facts for source in self.sources), strict=True), mixed_templates)
+        self.origin, self.scorers = facts.origin, facts.scorers
         self.channels = merge_channels(*(source.channels for source in self.sources))
-        images = common_settings((f"source {n}", source.image_processor) for n, source in enumerate(self.sources))
+        images = common_settings(zip(self.names, (source.image_processor for source in self.sources), strict=True))
         stored = {name for source in self.sources for name in source.schema.names}
         self.schema = sample_schema(self.channels, stored, images)
         self._source_starts = _starts(self.sources)
@@ -73,7 +82,9 @@ class Mixture(SampleSequence):
         return (source.fingerprint.encode() for source in self.sources)
 
     def with_unscoped_ids(self) -> "Mixture":
-        return Mixture([source.with_unscoped_ids() for source in self.sources], self.weights, by=self.by)
+        return Mixture(
+            [source.with_unscoped_ids() for source in self.sources], self.weights, by=self.by, mixed_templates=True
+        )
 
     @property
     def whole(self) -> SampleSequence:
@@ -90,7 +101,9 @@ class Mixture(SampleSequence):
         wholes = [source.whole for source in self.sources]
         parts = zip(self.sources, _starts(wholes), strict=True)
         numbers = [first + source.numbers_in_whole(np.arange(len(source))) for source, first in parts]
-        return Mixture(part for whole in wholes for part in whole.sources), np.concatenate(numbers)
+        return Mixture([part for whole in wholes for part in whole.sources], mixed_templates=True), np.concatenate(
+            numbers
+        )
 
     def chunk(self, number: int) -> Chunk:
         source, own_number = self._chunks[number]
@@ -107,12 +120,33 @@ class Mixture(SampleSequence):
         source, own_number = self._chunks[number]
         return source.copy_rows(own_number, rows)
 
+    def chunk_with(self, number: int, rows: Numbers) -> Chunk:
+        source, own_number = self._chunks[number]
+        return source.chunk_with(own_number, rows)
+
+    def is_checked(self, number: int) -> bool:
+        source, own_number = self._chunks[number]
+        return source.is_checked(own_number)
+
+    @cached_property
+    def scope_names(self) -> Sequence[str]:
+        return [f"{number}/{name}" for number, source in enumerate(self.sources) for name in source.scope_names]
+
     def scopes(self, indices: Numbers) -> Numbers:
+        firsts = _starts(source.scope_names for source in self.sources)
         scopes = np.empty(len(indices), np.int64)
-        for source, first in zip(self.sources, self._source_starts, strict=True):
-            inside = (first <= indices) & (indices < first + len(source))
-            scopes[inside] = first + source.scopes(indices[inside] - first)
+        for number, places, own in self._by_source(indices):
+            scopes[places] = firsts[number] + self.sources[number].scopes(own)
         return scopes
+
+    def record_refs(self, indices: Numbers) -> RecordRefs:
+        parts = ((places, self.sources[number].record_refs(own)) for number, places, own in self._by_source(indices))
+        return RecordRefs.joined(len(indices), parts)
+
+    def _by_source(self, indices: Numbers) -> Iterator[tuple[int, Numbers, Numbers]]:
+        """Yield the number of a source, the places of its samples among `indices`, and their indices in it."""
+        for number, places in by_value(np.searchsorted(self._source_starts, indices, "right") - 1):
+            yield number, places, indices[places] - self._source_starts[number]
 
 
 def _checked_weights(weights: tuple[float, ...], count: int) -> tuple[float, ...]:
@@ -124,8 +158,8 @@ def _checked_weights(weights: tuple[float, ...], count: int) -> tuple[float, ...
     return tuple(map(float, weights))
 
 
-def _starts(sources: Iterable[SampleSequence]) -> list[int]:
-    return list(accumulate(map(len, sources), initial=0))[:-1]
+def _starts(parts: Iterable[Sequence[Any]]) -> list[int]:
+    return list(accumulate(map(len, parts), initial=0))[:-1]
 
 
 def as_samples(data: Any) -> SampleSequence:
@@ -134,7 +168,7 @@ def as_samples(data: Any) -> SampleSequence:
     if isinstance(data, str | os.PathLike):
         return open_dataset(data)
     if is_hf_dataset(data):
-        return Samples.from_checked(hf_batches(data, ()), ())
+        return Samples.from_checked(hf_batches(data, ()), (), facts=hf_facts(data))
     if isinstance(data, Iterable):
         return Samples(data)
     raise ConfigError(

@@ -12,6 +12,7 @@ from datastream.sample.images.spans import ImageSpans
 from datastream.sample.index import SampleIndex
 from datastream.sample.lazy import cached_property
 from datastream.sample.samples import SampleSequence
+from datastream.sample.source_records import RecordRefs
 
 if TYPE_CHECKING:
     from datastream.store.dataset import Dataset
@@ -25,7 +26,8 @@ class Subset(SampleSequence):
 
     def __init__(self, whole: SampleSequence, numbers: Numbers) -> None:
         self._whole, self.numbers = whole, numbers
-        self.channels, self.schema, self.origin = whole.channels, whole.schema, whole.origin
+        self.channels, self.schema, self.scope_names = whole.channels, whole.schema, whole.scope_names
+        self.origin, self.scorers = whole.origin, whole.scorers
         starts = numbers.searchsorted(whole.chunk_starts)
         self._whole_chunks = np.flatnonzero(np.diff(starts))
         self.chunk_starts = np.append(starts[self._whole_chunks], len(numbers))
@@ -80,9 +82,7 @@ class Subset(SampleSequence):
         return self.whole.image_spans().of_samples(self.numbers)
 
     def scopes(self, indices: Numbers) -> Numbers:
-        # Numbered anew, as they must be below the count of samples.
-        return self._scopes.take(indices)
+        return self.whole.scopes(self.numbers.take(indices))
 
-    @cached_property
-    def _scopes(self) -> Numbers:
-        return np.unique(self.whole.scopes(self.numbers), return_inverse=True)[1]
+    def record_refs(self, indices: Numbers) -> RecordRefs:
+        return self.whole.record_refs(self.numbers.take(indices))

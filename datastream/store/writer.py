@@ -1,11 +1,12 @@
 """Writing a dataset: streaming, in bounded memory, and visible all at once or not at all."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from datastream.errors import AlreadyExistsError, ConfigError, FormatError, StorageError, check_choice, check_count
@@ -13,25 +14,27 @@ from datastream.sample.channel import Channel, merge_channels
 from datastream.sample.chunk import Chunk
 from datastream.sample.images.settings import ImageSettings, as_settings, common_settings
 from datastream.sample.index import IndexBuilder, with_spans
-from datastream.sample.origin import Origin
+from datastream.sample.origin import Facts, Origin, common_facts
 from datastream.sample.sample import Sample
-from datastream.sample.samples import SampleBatches, Samples, SampleSequence, checked_batches
+from datastream.sample.samples import EncodedSamples, SampleBatches, Samples, SampleSequence
 from datastream.sample.schema import ChannelSpec, declared_channels, image_processor_of, sample_schema, widen
-from datastream.sample.scopes import batches_by_scope, own_chunks
-from datastream.sample.versions import rows_version
-from datastream.store.dataset import Dataset, hold_files
+from datastream.sample.source_records import RecordRefs
+from datastream.sample.versions import DATASET
+from datastream.store.checksums import CheckedFiles, hold_files
+from datastream.store.dataset import Dataset
 from datastream.store.folder import Folder
-from datastream.store.importing.hf import hf_batches, is_hf_dataset
+from datastream.store.importing.hf import hf_batches, hf_facts, is_hf_dataset
 from datastream.store.ipc import deserialize, serialize
 from datastream.store.locate import folder_at
-from datastream.store.manifest import MANIFEST, PENDING, FileEntry, Manifest, is_own_name
+from datastream.store.manifest import MANIFEST, MAX_MANIFEST_BYTES, PENDING, FileEntry, Manifest, is_own_name
+from datastream.store.record_files import keys_batch, records_batch
 from datastream.store.shards import cut_shards
 
 Mode = Literal["create", "append", "overwrite"]
 
 MAX_SHARD_BYTES = 1 << 30
 _ENCODE_BYTES = 4 << 20
-_EMPTY = Manifest(rows_version(False), 0, 0, 0, [], [], [], [])
+_EMPTY = Manifest(DATASET.newest, 0, 0, 0, [], [], [], [])
 
 
 def write_dataset(
@@ -44,6 +47,7 @@ def write_dataset(
     origin: Origin | None = None,
     filesystem: Any = None,
     image_processor: Any = None,
+    mixed_templates: bool = False,
 ) -> Dataset:
     """Write samples to a folder and return the dataset. If it fails or is killed, the previous dataset stays whole.
 
@@ -59,91 +63,46 @@ def write_dataset(
         origin: The tokenizer and template that made the tokens, so that a mismatch can be refused later.
         filesystem: The pyarrow or fsspec file system of `path`, if the URL does not say enough.
         image_processor: As in `Samples`. An append goes by the dataset's own.
+        mixed_templates: Allows samples that were converted with another chat template than the rest.
     """
     check_choice("mode", mode, get_args(Mode))
     check_count("shard_bytes", shard_bytes)
     if shard_bytes > MAX_SHARD_BYTES:
         raise ConfigError(f"shard_bytes is {shard_bytes}, but the limit is {MAX_SHARD_BYTES}.")
-    if isinstance(samples, SampleSequence) and samples.weights is not None:
-        raise ConfigError("a dataset cannot store a mixture's weights. To join the sources, leave the weights out.")
+    channels, images = merge_channels(channels), as_settings(image_processor)
+    if isinstance(samples, list | tuple) and len({getattr(sample, "scope", None) for sample in samples}) > 1:
+        # Seen all at once, the scopes can be stored as they are, and no id has to change.
+        samples = Samples(samples, channels, image_processor=images, mixed_templates=mixed_templates)
     if isinstance(samples, SampleSequence):
-        origin = origin or samples.origin
-    elif isinstance(samples, SampleBatches):
-        origin = origin or samples.origin()
-    channels = merge_channels(channels, samples.channels if isinstance(samples, SampleSequence) else ())
-    images = as_settings(image_processor)
-    if isinstance(samples, SampleSequence):
+        if samples.weights is not None:
+            raise ConfigError("a dataset cannot store a mixture's weights. To join the sources, leave the weights out.")
+        channels = merge_channels(channels, samples.channels)
         images = common_settings([("the samples", samples.image_processor), ("the argument", images)])
     folder = folder_at(path, filesystem)
     with folder.writing():
-        found = folder.names()
-        base = _base_manifest(folder, found, mode)
-        return commit_onto(folder, found, base, samples, channels, origin, shard_bytes, images)
-
-
-def commit_onto(
-    folder: Folder,
-    found: set[str],
-    base: Manifest,
-    samples: Iterable[Sample],
-    channels: Iterable[Channel],
-    origin: Origin | None,
-    shard_bytes: int,
-    image_processor: ImageSettings | None = None,
-) -> Dataset:
-    """As the writer of a folder that has the files `found`, make its dataset `base` followed by the samples."""
-    try:
-        write = _Write(folder, base, channels, origin)
-        for batches in _batches_by_scope(samples, write.channels, write.common_images(image_processor)):
-            write.add_scope(cut_shards(batches, write.channels, shard_bytes))
-        if isinstance(samples, SampleBatches):
-            write.take_origin(samples.origin() or origin)
-        dataset = write.finish()
-    except BaseException:
-        with suppress(StorageError):  # the first error is the one to report, and the next write tidies up
-            folder.remove(filter(is_own_name, folder.names() - found))
-        raise
-    folder.commit(dataset.manifest)
-    with suppress(Exception):  # the write stands, and an error would invite an append to be repeated
-        needed = {MANIFEST, *(entry.name for entry in dataset.manifest.files)}
-        folder.remove(filter(is_own_name, folder.names() - needed))
-    return dataset
+        write = DatasetWrite(folder, _base_manifest(folder, mode), channels, shard_bytes, mixed_templates)
+        return write.commit(samples, origin, images)
 
 
 def check_can_create(path: str | os.PathLike[str]) -> None:
     """Refuse, before long work, a path at which `write_dataset` would refuse to create its result."""
     folder = folder_at(path)
     with folder.writing():
-        if MANIFEST in (found := folder.names()):  # its callers have no other mode to offer
+        if MANIFEST in folder.names():  # its callers have no other mode to offer
             raise AlreadyExistsError(f"{folder.location} already holds a dataset. Delete it, or choose another folder.")
-        _base_manifest(folder, found, "create")
+        _base_manifest(folder, "create")
 
 
-def _batches_by_scope(
-    samples: Iterable[Sample], channels: tuple[Channel, ...], image_processor: ImageSettings | None
-) -> Iterable[Iterable[pa.RecordBatch]]:
-    """Return the batches of each index file, which is one scope of ids."""
-    if is_hf_dataset(samples):
-        return [hf_batches(samples, channels, whole_response=False)]
-    if not isinstance(samples, SampleSequence):
-        return [checked_batches(samples, channels, _ENCODE_BYTES, image_processor)]
-    # Rows in memory are cheap to look at twice, which can save the two files that each scope takes.
-    if isinstance(samples, Samples) and all(
-        a.batch is b.batch for a, b in zip(samples.chunks(), own_chunks(samples), strict=True)
-    ):
-        return [(chunk.batch for chunk in samples.chunks())]
-    return batches_by_scope(samples)
-
-
-def _base_manifest(folder: Folder, found: set[str], mode: Mode) -> Manifest:
+def _base_manifest(folder: Folder, mode: Mode) -> Manifest:
     """Return what the new samples are added to, or refuse a folder whose content the mode does not cover."""
+    found, stored = folder.found()
     foreign = sorted(name for name in found if not is_own_name(name))
     if MANIFEST in found and mode == "create":
         raise AlreadyExistsError(
             f"{folder.location} already holds a dataset. Choose another folder, or the mode append or overwrite."
         )
     try:
-        manifest = folder.manifest()
+        manifest = None if stored is None else Manifest.decode(stored, folder.where(MANIFEST))
     except FormatError:
         if mode != "overwrite" or foreign or found == {MANIFEST}:
             raise
@@ -161,91 +120,169 @@ def _base_manifest(folder: Folder, found: set[str], mode: Mode) -> Manifest:
     return _EMPTY
 
 
-class _Write:
-    """The files of one write, from the first staged shard to the manifest that names them."""
+class _Arriving(NamedTuple):
+    """Any kind of samples, as a write takes them."""
 
-    def __init__(self, folder: Folder, base: Manifest, channels: Iterable[Channel], origin: Origin | None) -> None:
-        self._folder, self._base_origin = folder, base.origin
-        self.take_origin(origin)
-        self.channels = merge_channels(base.declared, channels)
+    scopes: Iterable[Iterable[pa.RecordBatch]]
+    """The batches of each index file, which is one scope of ids."""
+    facts: Callable[[], Facts]
+    next_records: Callable[[int], RecordRefs]
+
+
+def _arriving_sequence(samples: SampleSequence) -> _Arriving:
+    first = 0
+
+    def next_records(count: int) -> RecordRefs:
+        nonlocal first
+        first += count
+        return samples.record_refs(np.arange(first - count, first))
+
+    return _Arriving(samples.batches_by_scope(), lambda: samples.facts, next_records)
+
+
+class _StagedShard(NamedTuple):
+    entry: FileEntry
+    schema: pa.Schema
+
+
+class DatasetWrite:
+    """Makes a folder's dataset `base` followed by some samples. The caller must be the folder's writer."""
+
+    def __init__(
+        self, folder: Folder, base: Manifest, channels: Iterable[Channel], shard_bytes: int, mixed_templates: bool
+    ) -> None:
+        self._folder, self._base, self._shard_bytes, self._mixed_templates = folder, base, shard_bytes, mixed_templates
+        self._channels = merge_channels(base.declared, channels)
         self._stored, self._images = set(base.stored_channels), base.image_processor or None
+        self._shards = [_StagedShard(entry, base.schema) for entry in base.shards]
         self._index_files = list(base.index)
         self._samples, self._tokens, self._targets = base.samples, base.tokens, base.targets
-        # For each shard: its entry, its name until the commit, and its schema.
-        self._shards = [(entry, entry.name, base.schema) for entry in base.shards]
-        self._staged_as: dict[FileEntry, str] = {}
-        self._held = hold_files(folder, base) if base.files else {}  # finds damage before any sample is taken
-        folder.begin()
+        self._staged_as: dict[str, str] = {}
+        self._held = hold_files(folder, base, base.files) if base.files else {}  # finds damage before a sample is taken
 
-    def take_origin(self, origin: Origin | None) -> None:
-        if origin and (base := self._base_origin) and origin.tokenizer_sha256 != base.tokenizer_sha256:
-            raise ConfigError(
-                f"{self._folder.location} holds tokens of {base.tokenizer}, whose vocabulary is not that of "
-                f"{origin.tokenizer}. Use the same tokenizer, or write to another folder."
-            )
-        self._origin = self._base_origin or origin
+    def commit(
+        self, samples: Iterable[Sample], origin: Origin | None = None, image_processor: ImageSettings | None = None
+    ) -> Dataset:
+        """Write the samples, and return the dataset. `origin` replaces the samples' own."""
+        arriving = self._arriving(samples, self._common_images(image_processor))
+        self._joined_facts(arriving.facts(), origin)  # refuses what is known already, before anything is written
+        self._folder.begin()
+        try:
+            for batches in arriving.scopes:
+                self._add_scope(batches, arriving.next_records)
+            # It is made before the commit, after which nothing may fail.
+            dataset = self._dataset(self._manifest(self._joined_facts(arriving.facts(), origin)))
+        except BaseException:
+            with suppress(StorageError):  # the first error is the one to report, and the next write tidies up
+                self._folder.abandon()
+            raise
+        self._folder.commit(dataset.manifest)
+        with suppress(Exception):  # the write stands, and an error would invite an append to be repeated
+            self._folder.tidy(dataset.manifest)
+        return dataset
 
-    def common_images(self, settings: ImageSettings | None) -> ImageSettings | None:
+    def _arriving(self, samples: Iterable[Sample], image_processor: ImageSettings | None) -> _Arriving:
+        if isinstance(samples, SampleSequence):
+            return _arriving_sequence(samples)
+        if is_hf_dataset(samples):
+            facts = hf_facts(samples, self._mixed_templates)
+            samples = SampleBatches(hf_batches(samples, self._channels, whole_response=False), lambda: facts)
+        if not isinstance(samples, SampleBatches):
+            samples = EncodedSamples(samples, self._channels, _ENCODE_BYTES, image_processor, self._mixed_templates)
+        return _Arriving([samples.batches], samples.facts, samples.next_records)
+
+    def _joined_facts(self, new: Facts, origin: Origin | None) -> Facts:
+        parts = [(self._folder.location, self._base.facts), ("the new data", Facts(origin or new.origin, new.scorers))]
+        return common_facts(parts, self._mixed_templates)
+
+    def _common_images(self, settings: ImageSettings | None) -> ImageSettings | None:
         return common_settings([(self._folder.location, self._images), ("the new samples", settings)])
 
-    def add_scope(self, shards: Iterable[pa.RecordBatch]) -> None:
-        builder = IndexBuilder()
-        for shard in shards:
-            self.channels = merge_channels(self.channels, declared_channels(shard.schema))
-            self._stored |= {channel.name for channel in self.channels} & set(shard.schema.names)
-            self._images = self.common_images(image_processor_of(shard.schema))
-            builder.add(Chunk(shard, self.channels))
-            self._shards.append(self._stage_shard(len(self._shards), shard))
-            del shard  # or it stays in memory while the next one fills
-        index = builder.to_store(first=self._samples)
-        if len(index.length):
-            batch = with_spans(index.to_arrow(), builder.spans())
-            self._index_files.append(self._stage("index-{}.ipc", len(self._index_files), batch)[0])
+    def _add_scope(self, batches: Iterable[pa.RecordBatch], next_records: Callable[[int], RecordRefs]) -> None:
+        builder, keys = IndexBuilder(), []
+        for shard in cut_shards(batches, self._channels, self._shard_bytes):
+            self._channels = merge_channels(self._channels, declared_channels(shard.schema))
+            self._stored |= {channel.name for channel in self._channels} & set(shard.schema.names)
+            self._images = self._common_images(image_processor_of(shard.schema))
+            chunk, refs = Chunk(shard, self._channels), next_records(len(shard))
+            builder.add(chunk)
+            keys.append(_complete_keys(refs, chunk))
+            self._shards.append(self._stage_shard(len(self._shards), shard, self._stage_records(refs)))
+            del shard, chunk, refs  # or they stay in memory while the next shard fills
+        if not keys:
+            return
+        index, number = builder.to_store(first=self._samples), len(self._index_files)
+        entry = self._stage("index-{}.ipc", number, with_spans(index.to_arrow(), builder.spans()))
+        keys_entry = self._stage("keys-{}.ipc", number, keys_batch(np.concatenate(keys)))
+        self._index_files.append(msgspec.structs.replace(entry, keys=keys_entry))
         self._samples += len(index.length)
         self._tokens += int(index.length.sum())
         self._targets += int(index.targets.sum())
 
-    def _stage_shard(self, number: int, shard: pa.RecordBatch) -> tuple[FileEntry, str, pa.Schema]:
-        shard = widen(shard, sample_schema(self.channels, self._stored, self._images))
-        return *self._stage("shard-{}.arrow", number, shard), shard.schema
+    def _stage_records(self, refs: RecordRefs) -> FileEntry | None:
+        batch = records_batch(refs.read()) if refs.has_details else None
+        if batch is None:
+            return None
+        return msgspec.structs.replace(self._stage("records-{}.ipc", len(self._shards), batch), samples=len(refs.store))
 
-    def _stage(self, pattern: str, number: int, batch: pa.RecordBatch) -> tuple[FileEntry, str]:
+    def _stage_shard(self, number: int, shard: pa.RecordBatch, records: FileEntry | None) -> _StagedShard:
+        shard = widen(shard, sample_schema(self._channels, self._stored, self._images))
+        entry = self._stage("shard-{}.arrow", number, shard)
+        return _StagedShard(msgspec.structs.replace(entry, records=records), shard.schema)
+
+    def _stage(self, pattern: str, number: int, batch: pa.RecordBatch) -> FileEntry:
         parts = serialize(batch)
-        entry = FileEntry.describe(pattern, number, len(batch), *parts)
-        name = self._staged_as[entry] = self._folder.stage(entry.name, *parts)
-        return entry, name
+        entry = FileEntry.describe(pattern, number, len(batch), *parts, salt=self._folder.salt)
+        self._staged_as[entry.name] = self._folder.stage(entry.name, *parts)
+        return entry
 
-    def finish(self) -> Dataset:
-        """Return the dataset as it will be. It is made before the commit, after which nothing may fail."""
-        manifest = self._manifest()
-        if self._folder.cache is not None:  # remote files are mapped when they are read
-            return Dataset(self._folder, manifest, {})
-        new = [entry for entry in manifest.files if entry in self._staged_as]
-        staged = [msgspec.structs.replace(entry, name=self._staged_as[entry]) for entry in new]
-        mapped = hold_files(self._folder, msgspec.structs.replace(manifest, shards=staged, index=[]))
-        held = self._held | {entry: mapped[pending] for entry, pending in zip(new, staged, strict=True)}
-        return Dataset(self._folder, manifest, {entry: held[entry] for entry in manifest.files})
+    def _as_stored(self, entry: FileEntry) -> FileEntry:
+        """Return the entry with the name that its file has until the commit."""
+        return msgspec.structs.replace(entry, name=self._staged_as.get(entry.name, entry.name))
 
-    def _manifest(self) -> Manifest:
-        return Manifest(
-            format_version=rows_version(self._images is not None),
+    def _manifest(self, facts: Facts) -> Manifest:
+        manifest = Manifest(
+            format_version=DATASET.newest,
             samples=self._samples,
             tokens=self._tokens,
             targets=self._targets,
-            channels=[ChannelSpec.of(channel) for channel in self.channels],
-            stored_channels=[channel.name for channel in self.channels if channel.name in self._stored],
+            channels=[ChannelSpec.of(channel) for channel in self._channels],
+            stored_channels=[channel.name for channel in self._channels if channel.name in self._stored],
             shards=list(self._uniform_shards()),
             index=self._index_files,
-            origin=self._origin,
+            origin=facts.origin,
             image_processor=self._images or msgspec.UNSET,
+            scorers=facts.scorers,
         )
+        if len(manifest.encode()) > MAX_MANIFEST_BYTES:
+            raise ConfigError(
+                f"the manifest of {len(manifest.files):,} files would be over the limit of {MAX_MANIFEST_BYTES} bytes. "
+                "Raise shard_bytes, or write several datasets."
+            )
+        return manifest
 
     def _uniform_shards(self) -> Iterator[FileEntry]:
         """Rewrite the shards from before a channel first appeared: other readers expect one schema in all of them."""
-        final = sample_schema(self.channels, self._stored, self._images)
-        for number, (entry, name, schema) in enumerate(self._shards):
+        final = sample_schema(self._channels, self._stored, self._images)
+        for number, (entry, schema) in enumerate(self._shards):
             if not schema.equals(final):
-                content = self._folder.map(msgspec.structs.replace(entry, name=name))
-                self._folder.check_checksum(entry, content)
-                entry, _, _ = self._stage_shard(number, deserialize(content, entry, schema, self._folder.where(name)))
+                stored = self._as_stored(entry)
+                files = CheckedFiles(self._folder, msgspec.structs.replace(_EMPTY, shards=[stored]), {})
+                shard = deserialize(files.checked(stored), entry.samples, schema, self._folder.where(stored.name))
+                entry = self._stage_shard(number, shard, entry.records).entry
             yield entry
+
+    def _dataset(self, manifest: Manifest) -> Dataset:
+        if self._folder.cache is not None:  # remote files are mapped when they are read
+            return Dataset(self._folder, manifest, {})
+        new = [self._as_stored(entry) for entry in manifest.files if entry.name in self._staged_as]
+        held = self._held | hold_files(self._folder, manifest, new)
+        return Dataset(self._folder, manifest, {e.name: held[self._as_stored(e).name] for e in manifest.files})
+
+
+def _complete_keys(refs: RecordRefs, chunk: Chunk) -> np.ndarray[Any, Any]:
+    keys = refs.keys()
+    unknown = keys["record_id"] == 0
+    if unknown.any():
+        keys["record_id"][unknown] = chunk.token_hashes()[unknown]
+    return keys

@@ -68,6 +68,7 @@ class Source:
         # A chunk's part is filled when the chunk is first read, and takes no memory until then.
         self._extents = np.empty((len(samples), 3), np.int32)
         self._measured: set[int] = set()
+        self._checked: set[int] = set()
         self._holder: Source | None = None
         _LIVE_SOURCES.setdefault(self.key, self)  # last, so that no thread finds half a source
 
@@ -87,10 +88,10 @@ class Source:
             return holder.rows(places)
         located, rows = self.samples.locate(indices)
         numbers = sorted(set(located.tolist()))
-        chunks = list(map(self.samples.chunk, numbers))
-        if not self._measured.issuperset(numbers):
-            for number in set(numbers) - self._measured:
-                self._measure(number, chunks[numbers.index(number)])
+        if self._checked.issuperset(numbers):
+            chunks = list(map(self.samples.chunk, numbers))
+        else:
+            chunks = [self._checked_chunk(number, located, rows) for number in numbers]
         places, extents = np.array(numbers).searchsorted(located), self._extents.take(indices, axis=0).T
         return Rows(chunks, places, rows, self.index.targets.take(indices), extents[2], extents[:2])
 
@@ -105,6 +106,16 @@ class Source:
         rows = self.rows(indices)
         each = zip([rows.chunks[place] for place in rows.places.tolist()], rows.rows.tolist(), strict=True)
         return Prefixes(*common_prefixes(each, lengths.tolist(), self.channels))
+
+    def _checked_chunk(self, number: int, located: NDArray[np.int64], rows: NDArray[np.int64]) -> Chunk:
+        if number in self._checked:
+            return self.samples.chunk(number)
+        chunk = self.samples.chunk_with(number, rows[located == number])
+        if number not in self._measured:
+            self._measure(number, chunk)
+        if self.samples.is_checked(number):
+            self._checked.add(number)
+        return chunk
 
     def _measure(self, number: int, chunk: Chunk) -> None:
         held = slice(*self.samples.chunk_starts[number : number + 2])

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -20,7 +21,7 @@ WRITES = {
     "create": (None, "create", OLD),
     "append": (OLD, "append", numbered(1, first=5)),
     "append a channel": (OLD, "append", [Sample([5, 5], 1, channels={"mark": [1]})]),
-    "overwrite": (OLD, "overwrite", OLD[:4]),  # its first shard has the name of an old one
+    "overwrite": (OLD, "overwrite", OLD[:4]),  # its first shard has the content of an old one
 }
 
 
@@ -41,12 +42,16 @@ def files_of(samples):
 
 
 def dataset_in(files):
-    """Return the manifest and the files that it names, after checking them by hand."""
+    """Return the content of the files that the manifest names, after checking them by hand."""
     if (text := files.get(f"{PATH}/manifest.json")) is None:
-        return {}
+        return []
     named = {f"{PATH}/{entry.name}": entry.sha256 for entry in Manifest.decode(text, PATH).files}
     assert {name: checksum(files[name]) for name in named} == named
-    return {name: files[name] for name in (f"{PATH}/manifest.json", *named)}
+    return [files[name] for name in named]
+
+
+def is_tidy(files):
+    return len(files) == 1 + len(dataset_in(files))
 
 
 def outages(requests, lengths=(1, 2, 3, 999)):
@@ -57,13 +62,14 @@ def outages(requests, lengths=(1, 2, 3, 999)):
 @pytest.mark.parametrize(("name", "kind"), [*((name, Store) for name in WRITES), ("overwrite", Renaming)])
 def test_a_write_is_stored_once_or_its_error_tells_what_to_do(name, kind, fault):
     old, mode, samples = WRITES[name]
-    before = files_of(old)
-    healthy = kind(before)
+    start = files_of(old)
+    healthy = kind(start)
     write(healthy, samples, mode)
-    after, outcomes = healthy.files, set()
-    assert list(open_dataset(PATH, filesystem=Store(after))) == (old if mode == "append" else []) + samples
+    before, after, outcomes = dataset_in(start), dataset_in(healthy.files), set()
+    written = list(open_dataset(PATH, filesystem=Store(healthy.files)))
+    assert written == (old if mode == "append" else []) + samples
     for failing in outages(healthy.requests):
-        store, message = kind(before, failing, fault), None
+        store, message = kind(start, failing, fault), None
         try:
             write(store, samples, mode)
         except DatastreamError as error:
@@ -73,7 +79,7 @@ def test_a_write_is_stored_once_or_its_error_tells_what_to_do(name, kind, fault)
             assert stored == after, failing
         elif UNKNOWN in message:
             assert stored in (before, after), failing
-            assert f"has {len(open_dataset(PATH, filesystem=Store(after)))} samples" in message
+            assert f"has {len(written)} samples" in message
         else:
             assert stored == before, failing
             assert SAFE in message or fault == "denied", failing
@@ -82,7 +88,8 @@ def test_a_write_is_stored_once_or_its_error_tells_what_to_do(name, kind, fault)
             assert UNKNOWN not in (message or "") or len(failing) > 3, failing
         if stored == before:
             write(again := kind(store.files), samples, mode)
-            assert again.files == after, failing
+            assert dataset_in(again.files) == after, failing
+            assert is_tidy(again.files), failing
         outcomes.add(message and UNKNOWN in message)
     assert outcomes == {None, False, True}
 
@@ -94,7 +101,7 @@ def test_create_never_replaces_a_dataset_that_it_failed_to_see(fault):
         store = Store(before, failing, fault)
         with pytest.raises((AlreadyExistsError, StorageError)):
             write(store, numbered(1, first=9))
-        assert dataset_in(store.files) == before
+        assert dataset_in(store.files) == dataset_in(before)
 
 
 READS = {
@@ -153,8 +160,8 @@ def test_a_store_that_cannot_move_files_commits_and_a_reader_never_sees_half_a_w
     before = files_of(old)
     write(expected := Renaming(before), samples, mode)
     write(fs.PyFileSystem(FlatAzure(store := Watched(before))), samples, mode)
-    assert store.files == expected.files
-    assert [files for files, _ in itertools.groupby(seen)] == [before, expected.files]
+    assert is_tidy(store.files)
+    assert [files for files, _ in itertools.groupby(seen)] == [dataset_in(before), dataset_in(expected.files)]
 
 
 @pytest.mark.parametrize("took_effect", [False, True])
@@ -166,12 +173,13 @@ def test_a_rival_that_writes_while_a_commit_waits_to_be_repeated_is_not_overwrit
             raise ConnectionResetError
 
     def rival(seconds):
+        monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=lambda seconds: None))
         other = Store()
         other.files = store.files
         write(other, numbered(1, first=7), "append")
 
     store = Stalling(files_of(OLD))
     monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=rival))
-    with pytest.raises(StorageError, match=f"another process wrote .* {UNKNOWN}"):
+    with nullcontext() if took_effect else pytest.raises(StorageError, match=f"another process wrote .* {SAFE}"):
         write(store, numbered(1, first=5), "append")
     assert list(open_dataset(PATH, filesystem=Store(store.files))) == numbered(5 + took_effect) + numbered(1, first=7)

@@ -46,7 +46,7 @@ def test_replace_makes_a_checked_copy():
 
 
 def test_the_table_of_channels_and_the_record_columns_are_the_fields_of_a_sample():
-    fields = {field.name for field in dataclasses.fields(Sample)}
+    fields = {field.name for field in dataclasses.fields(Sample) if field.compare}
     records = {field.name for field in RECORD_FIELDS}
     assert fields == {"tokens", "response_length", "channels", "images", *BUILT_IN, *records} - {"reward_parts"}
     assert records <= RESERVED_NAMES

@@ -52,7 +52,7 @@ def test_a_plain_list_is_one_scope(two_writes):
 
 def test_scopes_whose_ids_never_meet_are_stored_as_one(tmp_path):
     joined = Samples(Mixture([[Sample([1, 2], 1, group_id=name)] for name in "abc"]))
-    assert len(write_dataset(tmp_path, joined).manifest.files) == 2
+    assert len(write_dataset(tmp_path, joined).manifest.index) == 1
 
 
 def test_a_suffix_never_meets_an_id_that_comes_later():
@@ -155,5 +155,5 @@ def test_rows_of_two_tokenizers_are_never_joined(two_writes, tmp_path):
     other = write_dataset(tmp_path / "other", pair(1), origin=LLAMA)
     with pytest.raises(ConfigError, match="source 1 holds tokens of llama, but source 0 holds tokens of qwen"):
         Mixture([two_writes[:1], other[:]])
-    with pytest.raises(ConfigError, match="holds tokens of llama, whose vocabulary is not that of qwen"):
+    with pytest.raises(ConfigError, match=r"holds tokens of qwen, but .* holds tokens of llama"):
         write_dataset(other.location, two_writes[:1], mode="append")

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from datastream import Samples, open_dataset, write_dataset
+from datastream import open_dataset, write_dataset
 from datastream.convert import Converter
 from datastream.errors import ConfigError
 from datastream.select import select_dataset
@@ -83,7 +83,7 @@ def test_later_turns_plain_text_chinese_and_several_test_sets_count(tmp_path):
 def test_datasets_need_a_tokenizer_but_not_the_same_one(tmp_path, smollm):
     train = stored(tmp_path / "train", smollm, [ask(words(0)), ask(words(1))])
     other = real_template("gemma3")
-    test = Samples(list(stored(tmp_path / "test", other, [ask(words(0)), ask("Too short.")])))
+    test = [s for record in (ask(words(0)), ask("Too short.")) for s in Converter(other).samples(record)]
     with pytest.raises(ConfigError, match="does not record its tokenizer"):
         select_dataset(train, tmp_path / "out", decontaminate=test)
     report = select_dataset(train, tmp_path / "out", decontaminate=test, tokenizer=other)

@@ -222,10 +222,10 @@ def test_select_compacts_a_dataset_of_many_appends(tmp_path, appends, same_ids):
     dataset = write_dataset(
         tmp_path / "data", Mixture([Samples.from_checked(batches, (), np.arange(2 * appends) // 2)])
     )
-    assert len(dataset.manifest.files) == 2 * appends
+    assert len(dataset.manifest.files) == 3 * appends
     report, out = select_dataset(tmp_path / "data", tmp_path / "out"), open_dataset(tmp_path / "out")
     out.verify()
-    assert len(out.manifest.files) == 2
+    assert len(out.manifest.files) == 3
     assert all(map(np.array_equal, out.sample_index, dataset.sample_index))
     assert report.renamed == 2 * (appends - 1) * same_ids
     assert [dataclasses.replace(s, group_id=s.group_id.partition("#")[0]) for s in out] == list(dataset)
@@ -254,11 +254,12 @@ def test_nothing_is_overwritten_or_mixed(tmp_path):
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 
-def test_joining_two_templates_is_warned_of(tmp_path):
-    parts = [write_dataset(tmp_path / t, FACTS, origin=Origin("one", "a" * 64, t * 64)) for t in "bc"]
-    with pytest.warns(DatastreamWarning, match="different chat templates"):
-        select_dataset(parts, tmp_path / "out", where="input_number = 1")
-    assert open_dataset(tmp_path / "out") == FACTS
+def test_joining_two_templates_is_refused_unless_asked_for(tmp_path, run):
+    parts = [write_dataset(tmp_path / t, FACTS, origin=Origin("one", "a" * 64, t * 64)).location for t in "bc"]
+    status, _, error = run("select", *parts, "--out", tmp_path / "out")
+    assert (status, "--mixed-templates" in error, (tmp_path / "out").exists()) == (1, True, False)
+    assert run("select", *parts, "--out", tmp_path / "out", "--mixed-templates")[0] == 0
+    assert open_dataset(tmp_path / "out") == FACTS * 2
 
 
 def test_damage_is_not_copied_and_a_failed_split_can_be_repeated(tmp_path, monkeypatch):
@@ -277,7 +278,7 @@ def test_damage_is_not_copied_and_a_failed_split_can_be_repeated(tmp_path, monke
     assert list(map(len, split_dataset(dataset, tmp_path / "out", test=1))) == [3, 1]
     shard = tmp_path / "data" / dataset.manifest.shards[0].name
     shard.write_bytes(shard.read_bytes().replace(np.int32(77777).tobytes(), np.int32(77778).tobytes()))
-    with pytest.raises(FormatError, match="SHA-256"):
+    with pytest.raises(FormatError, match="checksum"):
         select_dataset(tmp_path / "data", tmp_path / "copy")
 
 

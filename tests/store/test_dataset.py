@@ -135,7 +135,7 @@ def test_verify_compares_the_index_with_the_shards(path, tmp_path):
     write_dataset(tmp_path / "other", SAMPLES[::-1], channels=USER_CHANNELS)
     (other,) = (tmp_path / "other").glob("index-*")
     next(path.glob("index-*")).write_bytes(other.read_bytes())
-    edit_manifest(path, lambda manifest: manifest["index"][0].update(sha256=checksum(other.read_bytes())))
+    edit_manifest(path, lambda manifest: manifest["index"][0].update(sha256=checksum(other.read_bytes()), blocks=""))
     with pytest.raises(FormatError, match="does not describe the shards"):
         open_dataset(path).verify()
 
@@ -143,9 +143,10 @@ def test_verify_compares_the_index_with_the_shards(path, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(format_version=3, shards="anything"), "format version 3.*Upgrade"),
+        (lambda m: m.update(format_version=4, shards="anything"), "format version 4.*Upgrade"),
         (lambda m: m.pop("shards"), "missing required field `shards`"),
         (lambda m: m["shards"][0].update(name="../" + m["shards"][0]["name"]), r"shards\[0\]\.name"),
+        (lambda m: m["shards"][0].update(blocks="AAAAAAAAAAA="), "one checksum for each block"),
         (lambda m: m["shards"].pop(), "counts of samples disagree"),
         (lambda m: m["channels"][0].update(dtype="float32"), "channel loss_mask is declared as"),
         (lambda m: m.update(tokens=5), "counts of tokens and targets"),

@@ -53,7 +53,7 @@ def test_a_path_is_no_pattern_for_fsspec(tmp_path, kind):
         write_dataset(path, numbered(2), filesystem=filesystem)
     write_dataset(paths[1], numbered(3), mode="overwrite", filesystem=filesystem)
     assert [list(open_dataset(path, filesystem=filesystem)) for path in paths] == [numbered(2), numbered(3)]
-    assert len(filesystem.ls(paths[1])) == 3
+    assert len(filesystem.ls(paths[1])) == 4
 
 
 def test_a_listing_that_fsspec_remembers_is_not_believed():

@@ -152,20 +152,6 @@ def test_an_fsspec_url_works_and_a_state_moves_between_it_and_a_local_copy(local
     assert_same(resumed, loader)
 
 
-def test_of_two_remote_writers_the_later_wins_and_the_earlier_is_told(tmp_path):
-    url = f"memory://{tmp_path.name}"
-    write_dataset(url, numbered(2))
-
-    def overtaken():
-        yield from numbered(3, first=10)
-        write_dataset(url, numbered(1, first=20), mode="append")
-
-    with pytest.raises(StorageError, match="another process wrote"):
-        write_dataset(url, overtaken(), mode="append")
-    open_dataset(url).verify()
-    assert [sample.tokens[0] for sample in open_dataset(url)] == [0, 1, 20]
-
-
 def test_a_copy_keeps_apart_the_equal_ids_of_two_writes(tmp_path):
     rollout = [Sample([1, 2], 1, rollout_id="r")] * 2
     write_dataset(tmp_path / "first", rollout)

@@ -8,8 +8,8 @@ import pyarrow.fs
 import pytest
 
 from datastream import Channel, DatastreamError, Sample, Samples, open_dataset, write_dataset
+from datastream.sample.origin import Origin
 from datastream.store.folder import LocalFolder
-from datastream.store.manifest import Origin
 from tests.strategies import USER_CHANNELS, random_samples
 
 OLD = [Sample([1, 2, i], 2) for i in range(6)]
@@ -157,7 +157,7 @@ def test_the_files_do_not_depend_on_how_the_samples_arrive(tmp_path, monkeypatch
 
 def test_append_refuses_another_tokenizer_or_another_declaration(tmp_path):
     write_dataset(tmp_path, OLD, channels=[Channel("entropy", "float32")], origin=Origin("first", "a" * 64))
-    with pytest.raises(DatastreamError, match=r"tokens of first.*not that of second"):
+    with pytest.raises(DatastreamError, match=r"tokens of second.*tokens of first"):
         write_dataset(tmp_path, NEW, mode="append", origin=Origin("second", "b" * 64))
     with pytest.raises(DatastreamError, match="channel entropy is declared as"):
         write_dataset(tmp_path, NEW, mode="append", channels=[Channel("entropy", "float16")])
@@ -169,9 +169,9 @@ def test_a_copy_keeps_the_origin_and_does_not_launder_damage(tmp_path):
     assert write_dataset(tmp_path / "copy", write_dataset(tmp_path / "data", OLD, origin=origin)).origin == origin
     (shard,) = (tmp_path / "data").glob("*.arrow")
     shard.write_bytes(shard.read_bytes().replace(bytes([2, 0, 0, 0, 5, 0, 0, 0]), bytes([2, 0, 0, 0, 6, 0, 0, 0])))
-    with pytest.raises(DatastreamError, match="SHA-256"):
+    with pytest.raises(DatastreamError, match="checksum"):
         write_dataset(tmp_path / "bad", open_dataset(tmp_path / "data"))
-    with pytest.raises(DatastreamError, match="SHA-256"):
+    with pytest.raises(DatastreamError, match="checksum"):
         write_dataset(tmp_path / "data", NEW, mode="append")
 
 
@@ -182,7 +182,7 @@ def test_a_rollout_id_that_is_reused_in_another_group_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("remote", [False, True])
-@pytest.mark.parametrize("pattern", ["shard-*", "index-*"])
+@pytest.mark.parametrize("pattern", ["shard-*", "index-*", "keys-*"])
 def test_an_append_to_a_dataset_that_lacks_a_file_changes_nothing_and_can_be_repeated(tmp_path, pattern, remote):
     path, options = (
         tmp_path / "data",

@@ -3,13 +3,15 @@
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 import pyarrow as pa
 
 from datastream.errors import ConfigError, DatastreamWarning, SampleError
 from datastream.sample.channel import BUILT_IN, Channel, merge_channels
 from datastream.sample.encode import default_records
+from datastream.sample.origin import NO_FACTS, Facts, common_facts
 from datastream.sample.samples import SampleSequence
 from datastream.sample.schema import sample_schema
 from datastream.sample.scopes import batches_apart
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     import datasets
 
 _ROWS_AT_ONCE = 1024
+# `datasets` keeps a description through `filter`, `map`, `concatenate_datasets` and saving, and drops Arrow's metadata.
+_FACTS_MARK = "Made by datastream: "
 
 
 def is_hf_dataset(data: object) -> bool:
@@ -37,7 +41,21 @@ def to_hf(samples: SampleSequence, fingerprint: str) -> "datasets.Dataset":
             "to_hf cannot share images with datasets. Use `datastream export`, and load its Parquet files."
         )
     table = pa.Table.from_batches(batches_apart(samples), samples.schema)
-    return datasets.Dataset(table, fingerprint=fingerprint)
+    description = "" if samples.facts == NO_FACTS else _FACTS_MARK + msgspec.json.encode(samples.facts).decode()
+    return datasets.Dataset(table, datasets.DatasetInfo(description=description), fingerprint=fingerprint)
+
+
+def hf_facts(dataset: Any, mixed_templates: bool = False) -> Facts:
+    """Return what `to_hf` has noted in a dataset, or in those that it was made from."""
+    parts = []
+    for line in (getattr(dataset, "description", None) or "").split("\n"):
+        if line.startswith(_FACTS_MARK):
+            try:
+                facts = msgspec.json.decode(line.removeprefix(_FACTS_MARK), type=Facts)
+            except msgspec.DecodeError as error:
+                raise ConfigError(f"the dataset's description is not as to_hf wrote it: {error}.") from None
+            parts.append((f"part {len(parts)} of the dataset", facts))
+    return common_facts(parts, mixed_templates)
 
 
 def hf_batches(

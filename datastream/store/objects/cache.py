@@ -47,6 +47,10 @@ class Cache:
     def holds(self, entry: FileEntry) -> bool:
         return self._file(entry).exists()
 
+    def discard(self, entry: FileEntry) -> None:
+        with suppress(OSError):
+            self._file(entry).unlink()
+
     def want(self, entry: FileEntry) -> bool:
         """Put a file last in line for eviction, and tell whether it is there."""
         try:

@@ -3,10 +3,12 @@
 import hashlib
 import os
 import pickle
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
@@ -22,8 +24,22 @@ from datastream.store.objects.cache import Cache
 # Seconds between attempts. A run that is under way outlasts a short outage. A wrong URL is reported at once.
 PATIENT, BRIEF = (0.2, 1.0, 4.0, 15.0, 40.0), (0.2, 1.0)
 _READ_BYTES = 8 << 20
+_PROPOSAL = re.compile(rf"{re.escape(MANIFEST)}\.[0-9a-f]{{32}}{re.escape(PENDING)}")
+# A server takes far less than this to copy a manifest, once it has begun to.
+_COPY_SECONDS = 2.0
 
 _Result = TypeVar("_Result")
+
+
+@dataclass
+class _RemoteWrite:
+    base: bytes | None
+    """The manifest as the write found it."""
+    uploaded: set[str] = field(default_factory=set)
+    listed: set[str] = field(default_factory=set)
+    """The folder's files just before the commit."""
+    sent: Manifest | None = None
+    """The new manifest, for as long as it may have been put in place."""
 
 
 class RemoteFolder(Folder):
@@ -34,11 +50,8 @@ class RemoteFolder(Folder):
     def __init__(self, filesystem: fs.FileSystem, root: str, location: str, cache: Cache) -> None:
         self._root, self.location, self.cache = root.rstrip("/"), location.rstrip("/"), cache
         self._filesystem, self._copies = filesystem, {os.getpid(): filesystem}
-        self._token = uuid.uuid4().hex.encode()
-        self._manifest_at_start: bytes | None = None
         self._existing: set[str] = set()
-        self._replacements: set[str] = set()
-        self._sent: Manifest | None = None
+        self._write = _RemoteWrite(None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteFolder, (self._filesystem, self._root, self.location, self.cache)
@@ -98,13 +111,11 @@ class RemoteFolder(Folder):
     def names(self) -> set[str]:
         return set(self._retried("list", "", BRIEF, self._list))
 
-    def hold(self, manifest: Manifest) -> dict[FileEntry, pa.Buffer]:
-        if manifest == self._sent:  # the commit has looked, and no request may now fail a write that stands
-            return {}
+    def hold(self, entries: list[FileEntry]) -> dict[str, pa.Buffer]:
         sizes = {}
         with suppress(StorageError):  # one request for all files, if this reader may list them
             sizes = self._retried("list", "", (), self._list)
-        for entry in manifest.files:
+        for entry in entries:
             if sizes.get(entry.name) != entry.bytes:
                 info = self._retried("find", entry.name, BRIEF, partial(self._find, self._path(entry.name)))
                 if info.type == fs.FileType.NotFound:
@@ -146,75 +157,94 @@ class RemoteFolder(Folder):
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Object stores have no locks. The last writer to begin owns the pending manifest, and any other fails."""
+        """Object stores have no locks. Each write's files have names of their own, and `commit` settles who wins."""
+        self.salt, self._write = uuid.uuid4().hex, _RemoteWrite(None)
         try:
             if self._retried("find", "", BRIEF, partial(self._find, self._root)).is_file:
                 raise AlreadyExistsError(f"{self.location} is a file, but a dataset is a folder. Choose another path.")
             self._existing = self.names()
-            self._manifest_at_start = self.manifest_bytes()
-            if self._manifest_at_start is not None and MANIFEST not in self._existing:
+            self._write.base = self.manifest_bytes()
+            if self._write.base is not None and MANIFEST not in self._existing:
                 raise self._overtaken()
             yield
         except StorageError as error:
-            if self._sent is not None:
-                raise self.unconfirmed(self._sent, error) from error
+            if self._write.sent is not None:
+                raise self.unconfirmed(self._write.sent, error) from error
             raise StorageError(
                 f"{str(error).rstrip('.')}. Nothing was committed, so it is safe to try again."
             ) from error
+        except FormatError:
+            if self._is_overtaken():  # the rival's tidying up has taken a file that this write builds on
+                raise StorageError(f"{self._overtaken()} Nothing was committed, so it is safe to try again.") from None
+            raise
+
+    def _is_overtaken(self) -> bool:
+        with suppress(StorageError):
+            return self.manifest_bytes() != self._write.base
+        return False
+
+    def found(self) -> tuple[set[str], bytes | None]:
+        return self._existing, self._write.base
 
     def begin(self) -> None:
         if self._fs.type_name not in ("s3", "gcs"):  # where a folder is only a prefix
             self._retried("create", "", BRIEF, partial(self._fs.create_dir, self._root))
-        self._upload(MANIFEST + PENDING, self._token, BRIEF)
+        if self._write.base is None:
+            self._retried("write", MANIFEST + PENDING, BRIEF, partial(self._upload, MANIFEST + PENDING, b"\n"))
 
     def stage(self, name: str, *parts: pa.Buffer | bytes) -> str:
-        # Renaming is a copy here, so only a name that a reader may be relying on waits for the commit.
-        if name in self._existing:
-            self._replacements.add(name)
-            name += PENDING
-        self._upload(name, b"".join(parts), PATIENT)
+        self._write.uploaded.add(name)
+        self._retried("write", name, PATIENT, partial(self._upload, name, b"".join(parts)))
         return name
 
-    def _upload(self, name: str, content: pa.Buffer | bytes, delays: Sequence[float]) -> None:
-        def write() -> None:
-            with self._fs.open_output_stream(self._path(name), compression=None) as file:
-                file.write(content)
-
-        self._retried("write", name, delays, write)
+    def _upload(self, name: str, content: bytes) -> None:
+        with self._fs.open_output_stream(self._path(name), compression=None) as file:
+            file.write(content)
 
     def commit(self, manifest: Manifest) -> None:
-        for name in self._replacements.intersection(entry.name for entry in manifest.files):
-            self._retried("write", name, PATIENT, partial(self._replace, name))
-        # Under a name of this write's own, since a rival that begins meanwhile replaces the pending manifest.
-        own, content = f"{MANIFEST}.{self._token.decode()}{PENDING}", manifest.encode()
-        self._upload(own, content, PATIENT)
-
-        def attempt() -> None:
-            """Each attempt looks afresh: the last one may have taken effect, or a rival may have come since."""
-            if self._sent is not None and self._read_small(MANIFEST) == content:
-                return
-            sizes = self._list()
-            token, current = self._read_small(MANIFEST + PENDING), self._read_small(MANIFEST)
-            if (token, current) != (self._token, self._manifest_at_start):
-                raise _Final(self._overtaken())
-            for name, size in [(own, len(content)), *((entry.name, entry.bytes) for entry in manifest.files)]:
-                if sizes.get(name) != size:
-                    raise OSError(f"{name} is missing or incomplete")
-            self._sent = manifest
-            self._move(own, MANIFEST)
-
         try:
-            self._retried("write", MANIFEST, PATIENT, attempt)
+            self._retried("write", MANIFEST, PATIENT, partial(self._try_commit, manifest))
         except _Final as failure:
+            with suppress(StorageError):
+                self.abandon()
             raise failure.args[0] from None
         self._existing.add(MANIFEST)
 
-    def _replace(self, name: str) -> None:
-        try:
-            self._move(name + PENDING, name)
-        except Exception:
-            if name + PENDING in self._list():  # or else the move took effect, and only its answer was lost
-                raise
+    def _try_commit(self, manifest: Manifest) -> None:
+        """Propose the manifest, delete all other proposals, check that none was committed, and move ours into place.
+
+        Each writer proposes before it lists, so of two, at least one sees the other's proposal. Once that is deleted,
+        its owner has either committed, which the check shows, or never can. An earlier attempt counts as a rival.
+        """
+        write, content = self._write, manifest.encode()
+        proposal = f"{MANIFEST}.{uuid.uuid4().hex}{PENDING}"
+        write.uploaded.add(proposal)
+        self._upload(proposal, content)
+        sizes = self._list()
+        rivals = [name for name in sizes if _PROPOSAL.fullmatch(name) and name != proposal]
+        for name in rivals:
+            self._delete(name)
+        if rivals:
+            time.sleep(_COPY_SECONDS)
+        current = self._read_small(MANIFEST)
+        if current != write.base:
+            if write.sent is not None and current is not None and self._includes(current, manifest):
+                write.listed.add(proposal)
+                return
+            write.sent = None
+            raise _Final(self._overtaken())
+        for name, size in [(proposal, len(content)), *((entry.name, entry.bytes) for entry in manifest.files)]:
+            if sizes.get(name) != size:
+                raise OSError(f"{name} is missing or incomplete")
+        # A manifest that stays as it is shuts out no rival, whose files must therefore stay.
+        write.listed = set(sizes) if content != write.base else {proposal}
+        write.sent = manifest
+        self._move(proposal, MANIFEST)
+
+    def _includes(self, current: bytes, manifest: Manifest) -> bool:
+        """Tell whether a stored manifest is this write's, or has been appended to since."""
+        own = [entry.name for entry in manifest.index if entry.name in self._write.uploaded]
+        return own[-1].encode() in current if own else current == manifest.encode()
 
     def _move(self, old: str, new: str) -> None:
         try:
@@ -227,16 +257,19 @@ class RemoteFolder(Folder):
     def _overtaken(self) -> StorageError:
         return StorageError(f"another process wrote to {self.location} meanwhile.")
 
-    def remove(self, names: Iterable[str]) -> None:
-        if self._small_file(MANIFEST + PENDING) not in (None, self._token):
-            return  # they may be the files of a later writer, which will tidy up
-        needed = {MANIFEST}
-        if (current := self.manifest_bytes()) is not None:
-            try:
-                needed |= {entry.name for entry in Manifest.decode(current, self.where(MANIFEST)).files}
-            except FormatError:
-                needed |= self._existing
-        for name in removal_order(set(names) - needed):
+    def abandon(self) -> None:
+        self._remove(self._write.uploaded)
+        if self._write.base is None:
+            left = self.names()
+            if MANIFEST in left or left == {MANIFEST + PENDING}:
+                self._remove([MANIFEST + PENDING])
+
+    def tidy(self, manifest: Manifest) -> None:
+        """Whoever had uploaded a file before this commit builds on an older manifest, and so can no longer commit."""
+        self._remove(self._write.listed - {MANIFEST, *(entry.name for entry in manifest.files)})
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in removal_order(names):
             self._retried("delete", name, BRIEF, partial(self._delete, name))
 
     def _delete(self, name: str) -> None:
