@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from datastream.convert.chat.template import NO_TEMPLATE
 from datastream.convert.chat.tokenizer import load_tokenizer
 from datastream.convert.converter import Converter, default_template, origin_of
 from datastream.errors import ConfigError, ConvertError, DatastreamWarning, NotFoundError
@@ -22,13 +21,10 @@ _STOPS: WeakKeyDictionary[Any, tuple[Any, list[int]]] = WeakKeyDictionary()  # w
 
 def with_template_of(data: SampleSequence | None, tokenizer: Any, allow_changes: bool = False) -> Any:
     """Return the tokenizer, or a copy of it that renders a chat as the data's conversion did."""
-    recorded = [] if data is None else [source.origin for source in data.sources]
-    origins = [origin for origin in recorded if origin and origin.template_sha256 and origin.template != NO_TEMPLATE]
-    if tokenizer is None or not origins:
+    origin = None if data is None else data.origin
+    if tokenizer is None or origin is None or not origin.has_template:
         return tokenizer
-    origin = origins[0]
-    if any(other.template_sha256 != origin.template_sha256 for other in origins):  # a mixture that asked for it
-        _warn("the datasets were converted with different chat templates. The model is saved with the first one's.")
+    variables = origin.template_variables
     is_own = origin_of(tokenizer, default_template(tokenizer)).template_sha256 == origin.template_sha256
     if not origin.template and not is_own:
         origin = _looked_up(origin)
@@ -43,18 +39,35 @@ def with_template_of(data: SampleSequence | None, tokenizer: Any, allow_changes:
             return tokenizer
     marks = {"bos_token": origin.bos_token, "eos_token": origin.eos_token}  # a template may print them
     marks = {name: text for name, text in marks.items() if text and text != getattr(tokenizer, name)}
-    if marks or not is_own:
+    if marks or variables or not is_own:
         tokenizer = copy.deepcopy(tokenizer)
         if not is_own:
             tokenizer.chat_template = origin.template
         for name, text in marks.items():
             setattr(tokenizer, name, text)
+        _set_defaults(tokenizer, variables)
     if not stop_tokens(tokenizer):
         _warn(
             "the data's chat template ends an answer with plain text and not with a special token, so the trained "
             "model will not stop by itself. Let the template end each answer with {{ eos_token }}."
         )
     return tokenizer
+
+
+def _set_defaults(tokenizer: Any, variables: dict[str, Any]) -> None:
+    """Write variables such as `enable_thinking` into the template, which is the one thing that every engine reads."""
+    lines = ""
+    for name, value in variables.items():
+        line = f"{{%- set {name} = {value!r} %}}"
+        if name not in tokenizer.special_tokens_map:  # those are always passed
+            line = f"{{%- if {name} is not defined %}}{line}{{%- endif %}}"
+        if name.isidentifier():  # no template can read another
+            lines += f"{line}\n"  # a line break after a tag is not printed
+    template = tokenizer.chat_template
+    if isinstance(template, dict):
+        tokenizer.chat_template = {use: lines + text for use, text in template.items()}
+    else:
+        tokenizer.chat_template = lines + template
 
 
 def _looked_up(origin: Origin) -> Origin:
