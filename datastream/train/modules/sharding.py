@@ -5,9 +5,10 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from datastream.train.ranks import Ranks
@@ -152,4 +153,14 @@ def held_like(weight: Tensor, values: Tensor) -> Tensor:
 
 def whole(tensor: Tensor) -> Tensor:
     """Return a tensor that may be sharded in one piece. All ranks must ask."""
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
+    if not tensor.is_cpu or tensor.placements != (Shard(0),):
+        return tensor.detach().full_tensor()  # type: ignore[attr-defined, no-any-return]
+    # gloo's own gathering takes twice the tensor's size.
+    mesh, gathered = tensor.device_mesh, torch.empty(tensor.shape, dtype=tensor.dtype)
+    for rank, rows in enumerate(gathered.chunk(mesh.size())):
+        if rank == mesh.get_local_rank():
+            rows.copy_(local_part(tensor))
+        dist.broadcast(rows, group=mesh.get_group(), group_src=rank)
+    return gathered

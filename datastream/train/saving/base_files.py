@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from transformers.utils.hub import cached_file
 
 from datastream.model.traits import embedding_table, text_config
 from datastream.train.modules.models import folder_of
-from datastream.train.saving.tensor_files import DTYPES
+from datastream.train.saving.tensor_files import TensorReader
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _FLOATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -27,7 +26,7 @@ class BaseFiles:
         """The dtype in which the model is stored, and so the one in which an engine serves it."""
         self.processor: dict[str, bytes] | None = {}
         """A multimodal model's processor, as its files. None if they could not be read."""
-        self._files: dict[str, Any] = {}
+        self._files: dict[str, TensorReader] = {}
         name = getattr(model, "name_or_path", "")
         if not name:
             return
@@ -48,8 +47,8 @@ class BaseFiles:
         has_all_layers = stored_text.get("num_hidden_layers", layers) == layers
         if stored.get("model_type") == model.config.model_type and has_all_layers:
             for path in sorted(folder.glob("model*.safetensors")):
-                file: Any = safe_open(path, "pt", backend="pread")
-                self._files.update(dict.fromkeys(file.keys(), file))
+                file = TensorReader(path)
+                self._files.update(dict.fromkeys(file.names, file))
 
     def unloaded(self, own: Collection[str], optional: Collection[str]) -> dict[str, Tensor]:
         """Return the stored tensors that transformers does not load, such as Qwen3.5's `mtp.*`, on the meta device.
@@ -65,15 +64,11 @@ class BaseFiles:
         if not required <= {_module_of(name) for name in self._files}:
             # transformers has renamed some. An old copy of those would be loaded over the trained weights.
             others = [name for name in others if "mtp" in name.split(".")]
-        stored = {name: self._files[name].get_slice(name) for name in others}
-        return {
-            name: torch.empty(each.get_shape(), dtype=DTYPES[each.get_dtype()], device="meta")
-            for name, each in stored.items()
-        }
+        return {name: self._files[name].empty(name) for name in others}
 
     def read(self, name: str) -> Tensor:
-        tensor: Tensor = self._files[name].get_tensor(name)
-        return tensor
+        file = self._files[name]
+        return file.read_into(name, torch.empty_like(file.empty(name), device="cpu"))
 
 
 def _module_of(name: str) -> str:

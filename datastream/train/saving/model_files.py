@@ -22,7 +22,7 @@ from datastream.train.ranks import Ranks
 from datastream.train.saving.adapter_files import merged_weights
 from datastream.train.saving.base_files import BaseFiles
 from datastream.train.saving.chat import stop_tokens
-from datastream.train.saving.tensor_files import TensorFile
+from datastream.train.saving.tensor_files import TensorWriter
 
 FILE_BYTES = 50 * 10**9  # as in transformers, and the most that the Hub takes
 
@@ -94,7 +94,7 @@ class ModelWriter:
         for name in unloaded:
             files[name].write(name, self._base_files.read(name))
 
-    def _store(self, weights: dict[str, Tensor], files: Mapping[str, TensorFile]) -> None:
+    def _store(self, weights: dict[str, Tensor], files: Mapping[str, TensorWriter]) -> None:
         for name, tensor in self._as_stored(weights).items():
             files[name].write(name, tensor)
 
@@ -151,7 +151,7 @@ def _generation_config(model: Any, tokenizer: Any) -> Any:
     return generation
 
 
-def _new_files(folder: Path, layout: Mapping[str, Tensor]) -> dict[str, TensorFile]:
+def _new_files(folder: Path, layout: Mapping[str, Tensor]) -> dict[str, TensorWriter]:
     """Start model.safetensors, or numbered files and their index. Return the file of each tensor."""
     groups: list[dict[str, Tensor]] = [{}]
     size = 0
@@ -162,11 +162,11 @@ def _new_files(folder: Path, layout: Mapping[str, Tensor]) -> dict[str, TensorFi
             size = tensor.nbytes
         groups[-1][name] = tensor
     if len(groups) == 1:
-        return dict.fromkeys(layout, TensorFile(folder / "model.safetensors", layout))
-    files: dict[str, TensorFile] = {}
+        return dict.fromkeys(layout, TensorWriter(folder / "model.safetensors", layout))
+    files: dict[str, TensorWriter] = {}
     for number, group in enumerate(groups, 1):
         path = folder / f"model-{number:05d}-of-{len(groups):05d}.safetensors"
-        files |= dict.fromkeys(group, TensorFile(path, group))
+        files |= dict.fromkeys(group, TensorWriter(path, group))
     index = {
         "metadata": {"total_size": sum(tensor.nbytes for tensor in layout.values())},
         "weight_map": {name: file.path.name for name, file in files.items()},

@@ -9,17 +9,16 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from datastream.errors import FormatError
 from datastream.train.modules.sharding import local_part
 from datastream.train.ranks import Ranks
-from datastream.train.saving.tensor_files import DTYPES, TensorFile
+from datastream.train.saving.tensor_files import TensorReader, TensorWriter
 
 _OFFSETS_KEY = "DCP_SHARDING_INFO"
 
@@ -35,7 +34,7 @@ def write_shards(folder: Path, common: Mapping[str, Tensor], own: Mapping[str, T
         offsets[key] = {"saved_offsets": [_first_row(tensor) if dim == 0 else 0 for dim in range(tensor.ndim)]}
     path = folder / f"shard-{ranks.rank + 1:05d}-model-00001-of-00001.safetensors"
     with ranks.together():
-        file = TensorFile(path, parts, {_OFFSETS_KEY: json.dumps(offsets)})
+        file = TensorWriter(path, parts, {_OFFSETS_KEY: json.dumps(offsets)})
         for key, part in parts.items():
             file.write(key, part)
         digest = _sha256(path)
@@ -55,41 +54,39 @@ def check_shards(folder: Path, hashes: Mapping[str, str], ranks: Ranks) -> None:
 
 
 class _StoredRows(NamedTuple):
-    file: Any
+    file: TensorReader
     start: int
     stop: int
 
 
 class ShardReader:
-    """Reads a checkpoint's tensors. Host memory holds one file's part of one tensor at a time."""
+    """Reads a checkpoint's tensors. A rank reads only its own rows, a block at a time."""
 
     def __init__(self, folder: Path) -> None:
         self.layout: dict[str, Tensor] = {}
         """Each whole tensor's shape and dtype, on the meta device."""
         self._rows: dict[str, list[_StoredRows]] = defaultdict(list)
         for path in sorted(folder.glob("*.safetensors")):
-            file: Any = safe_open(path, "pt", backend="pread")
-            for key, offsets in json.loads(file.metadata()[_OFFSETS_KEY]).items():
+            file = TensorReader(path)
+            for key, offsets in json.loads(file.metadata[_OFFSETS_KEY]).items():
                 self._note(file, key, offsets["saved_offsets"])
 
-    def _note(self, file: Any, key: str, offsets: list[int]) -> None:
-        stored = file.get_slice(key)
-        shape = stored.get_shape()
-        if shape:
-            self._rows[key].append(_StoredRows(file, offsets[0], offsets[0] + shape[0]))
-            shape[0] = max(rows.stop for rows in self._rows[key])
+    def _note(self, file: TensorReader, key: str, offsets: list[int]) -> None:
+        stored = file.empty(key)
+        if stored.ndim:
+            self._rows[key].append(_StoredRows(file, offsets[0], offsets[0] + len(stored)))
+            stored = stored.new_empty(max(rows.stop for rows in self._rows[key]), *stored.shape[1:])
         else:
             self._rows[key].append(_StoredRows(file, 0, 1))
-        self.layout[key] = torch.empty(shape, dtype=DTYPES[stored.get_dtype()], device="meta")
+        self.layout[key] = stored
 
     def read_into(self, key: str, tensor: Tensor) -> Tensor:
         """Fill this rank's part of a tensor, and return the tensor."""
-        part, first = _as_rows(local_part(tensor)), _first_row(tensor)
+        part, first = torch.atleast_1d(local_part(tensor)), _first_row(tensor)
         for rows in self._rows[key]:
             start, stop = max(rows.start, first), min(rows.stop, first + len(part))
-            if start < stop and part.numel():
-                wanted = slice(start - rows.start, stop - rows.start)
-                part[start - first : stop - first].copy_(_as_rows(rows.file.get_tensor(key))[wanted])
+            if start < stop:
+                rows.file.read_into(key, part[start - first : stop - first], start - rows.start)
         return tensor
 
     def read(self, key: str, parameter: Tensor | None = None) -> Tensor:
@@ -98,10 +95,6 @@ class ShardReader:
         if parameter is not None and stored.shape == parameter.shape:
             return self.read_into(key, torch.zeros_like(parameter))
         return self.read_into(key, torch.zeros_like(stored, device="cpu" if parameter is None else parameter.device))
-
-
-def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.ndim else tensor[None]
 
 
 def _first_row(tensor: Tensor) -> int:

@@ -1,16 +1,22 @@
-"""Writing safetensors files a block at a time. The library's own writer wants all tensors in host memory at once."""
+"""safetensors files, written and read a block at a time.
+
+The library's writer wants all tensors in host memory at once, and its reader loads a whole tensor to give a few rows.
+"""
 
 import json
+import os
 import struct
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from datastream.errors import ConfigError
+from datastream.errors import ConfigError, FormatError
 
-DTYPES = {
+_DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "BF16": torch.bfloat16,
@@ -25,11 +31,11 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _BLOCK_ELEMENTS = 1 << 20
 
 
-class TensorFile:
+class TensorWriter:
     """A new file, whose header is written first. Its tensors then come one at a time, in any order.
 
     Args:
@@ -60,13 +66,53 @@ class TensorFile:
                 file.write(bytes_of(block))
 
 
+class TensorReader:
+    """An open file, which stays readable if it is removed."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        try:
+            with safe_open(path, "pt", backend="pread"):  # which checks the header against the file
+                (size,) = struct.unpack("<Q", os.pread(self._descriptor, 8, 0))
+        except SafetensorError as error:
+            raise FormatError(f"{path} is damaged: {error}") from None
+        header = json.loads(os.pread(self._descriptor, size, 8))
+        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+        self._entries, self._header_bytes = header, 8 + size
+        self.names: list[str] = list(header)
+
+    def empty(self, name: str) -> Tensor:
+        """Return a tensor's shape and dtype, on the meta device."""
+        entry = self._entries[name]
+        if entry["dtype"] not in _DTYPES:
+            raise FormatError(f"{name} in {self._path} has the dtype {entry['dtype']}, which datastream cannot copy.")
+        return torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="meta")
+
+    def read_into(self, name: str, tensor: Tensor, first_row: int = 0) -> Tensor:
+        """Fill a tensor on any device with stored rows, from `first_row` on. Return the tensor."""
+        stored = torch.atleast_1d(self.empty(name))
+        place = self._header_bytes + self._entries[name]["data_offsets"][0] + stored[:first_row].nbytes
+        for rows in _row_blocks(tensor):
+            block = torch.empty(rows.shape, dtype=stored.dtype)
+            if os.preadv(self._descriptor, [bytes_of(block)], place) != block.nbytes:
+                raise FormatError(f"{self._path} has become shorter since it was opened.")
+            rows.copy_(block)
+            place += block.nbytes
+        return tensor
+
+
 def blocks_of(tensor: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
     """Yield a tensor's rows, a few MB at a time, on the CPU."""
+    for rows in _row_blocks(tensor):
+        yield rows.to(dtype).cpu()
+
+
+def _row_blocks(tensor: Tensor) -> tuple[Tensor, ...]:
     rows: Tensor = torch.atleast_1d(tensor.detach())
-    if rows.numel():
-        count = max(_BLOCK_ELEMENTS // rows.shape[1:].numel(), 1)
-        for start in range(0, len(rows), count):
-            yield rows[start : start + count].to(dtype).cpu()
+    if not rows.numel():
+        return ()
+    return rows.split(max(_BLOCK_ELEMENTS // rows.shape[1:].numel(), 1))
 
 
 def bytes_of(block: Tensor) -> memoryview:
