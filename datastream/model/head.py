@@ -1,5 +1,7 @@
 """The vocabulary head, run on targets only, and a chunk at a time so that a batch's logits never exist at once."""
 
+import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,28 +13,31 @@ from torch.utils.checkpoint import checkpoint
 
 from datastream.errors import ConfigError, check_count
 from datastream.losses import Scores
-from datastream.model.attention.rows import States
-from datastream.model.attention.segments import upload
+from datastream.model.attention.rows import States, predicting_positions
+from datastream.model.compiling import Compiler, uncompiled
 from datastream.model.traits import plain_layer
 from datastream.stream.batch import Batch
+from datastream.stream.upload import upload
 
-CHUNK_LOGITS = 1 << 26
-_PART_LOGITS = 1 << 22
+# The most logits in a chunk. A GPU needs few and large kernels, and 2**27 logits take about 1.3 GB at their peak.
+CHUNK_LOGITS = {"cpu": 1 << 26, "cuda": 1 << 27}
+_LOWEST_LOG_PROB = -1e4  # in an entropy, where 0 times -inf must be 0
 
 
 class Targets:
     """A batch's targets, in the order of the hidden states that predict them. One state may predict several."""
 
     def __init__(self, states: States, batch: Batch) -> None:
-        is_target, device = batch.cpu_targets(), states.values.device
-        places = is_target.numpy().ravel().nonzero()[0]
-        predicting = states.places[places if "shift_labels" in batch else places - 1]
+        device = states.values.device
+        places, predicting = predicting_positions(batch)
+        predicting = states.places[predicting]
         order = predicting.argsort(kind="stable")
         used, rows = np.unique(predicting[order], return_inverse=True)
         self.states = states.values.index_select(-2, upload(used, device))
         self.rows: NDArray[np.int64] = rows
         """Each target's place in `states`."""
-        self._places, self._shape = upload(places[order], device), is_target.shape
+        self._places = upload(places[order], device)
+        self._shape = batch["input_ids"].shape
 
     def pick(self, values: Tensor) -> Tensor:
         """Map `[n, T, ...]` to `[targets, ...]`."""
@@ -46,13 +51,14 @@ class Targets:
         return torch.unflatten(spread, dim, self._shape).clone()  # FSDP cannot hook a view safely
 
 
-@dataclass(frozen=True)
+@dataclass
 class Head:
     """Maps hidden states to logits: a projection, a scale, and then a soft cap. Without a model, they are logits."""
 
     model: Any
     scale: float = 1.0
     softcap: float | None = None
+    compiler: Compiler | None = None
 
     @property
     def projection(self) -> Any:
@@ -66,54 +72,77 @@ class Head:
         return bool(states.shape[-1] == getattr(plain_layer(self.projection), "in_features", None))
 
     def logits(self, states: Tensor) -> Tensor:
+        """Return the logits in float32, or in float64 if the model computes in that."""
         logits = states
         if self.model is not None:
             if not torch.is_autocast_enabled(states.device.type):  # Mamba's states are float32 in any precision
                 states = states.to(plain_layer(self.projection).weight.dtype)
             logits = self.projection(states)
-        logits = logits if self.scale == 1 else logits * self.scale
-        logits = logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+        if self.scale != 1:
+            logits = logits * self.scale
+        if self.softcap is not None:
+            logits = (logits / self.softcap).tanh() * self.softcap
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
+    @uncompiled
     def scores(
         self, states: States, batch: Batch, temperature: float, entropy: bool, ids: Tensor | int | None
     ) -> Scores:
         """States may have leading dimensions, as a looped model's do. The scores then have them too."""
         targets = Targets(states, batch)
         *leading, count, width = targets.states.shape
-        vocabulary, copies = (
-            width if self.model is None else plain_layer(self.projection).out_features,
-            int(np.prod(leading)),
-        )
+        vocabulary = width if self.model is None else plain_layer(self.projection).out_features
         wanted = targets.pick(batch["shift_labels" if "shift_labels" in batch else "labels"])[:, None]
         top_k = _checked_top_k(ids, batch, vocabulary)
         if isinstance(ids, Tensor):
-            wanted = torch.cat([wanted, targets.pick(ids).long()], 1)
-            for outside in wanted[(wanted < 0) | (wanted >= vocabulary)][:1].tolist():
-                raise ConfigError(f"the token {outside} is asked for, but the vocabulary has {vocabulary} tokens.")
-        wanted, rows = wanted.repeat(copies, 1), (np.arange(copies)[:, None] * count + targets.rows).ravel()
-
-        def of_chunk(states: Tensor, rows: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            logits = self.logits(states)
-            logits = logits if temperature == 1 else logits / temperature
-            if top_k:
-                wanted = torch.cat([wanted, logits.detach().topk(top_k).indices[rows]], 1)
-            log_probs, entropies = _LogSoftmaxAt.apply(logits, rows, wanted, entropy)  # type: ignore[no-untyped-call]
-            return log_probs, entropies[rows], wanted
-
-        size = max(CHUNK_LOGITS // vocabulary, 1)
-        sizes = np.bincount(rows // size, minlength=1).tolist()
-        within = upload(rows % size, wanted.device)
-        *earlier, last = zip(
-            targets.states.flatten(0, -2).split(size), within.split(sizes), wanted.split(sizes), strict=True
-        )
+            wanted = torch.cat([wanted, _checked_ids(targets.pick(ids).long(), vocabulary)], 1)
+        copies = math.prod(leading)
+        rows = (np.arange(copies)[:, None] * count + targets.rows).ravel()
+        score = functools.partial(self._score_chunk, temperature=temperature, entropy=entropy, top_k=top_k)
+        *earlier, last = _chunks(targets.states.flatten(0, -2), rows, wanted.repeat(copies, 1), vocabulary)
+        # PyTorch would compile again for a single row or none.
+        if self.compiler is not None and len(last[0]) > 1:
+            score = functools.partial(self.compiler, score)
         # The backward pass starts with the last chunk, so only the others' logits are made twice.
-        parts = [*(checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in earlier), of_chunk(*last)]
+        parts = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier]
+        parts.append(score(*last))
         log_probs, entropies, chosen = (
             torch.cat(part).view(*leading, len(targets.rows), *part[0].shape[1:]) for part in zip(*parts, strict=True)
         )
-        of_ids = () if ids is None else (targets.spread(part[..., 1:], -2) for part in (chosen, log_probs))
-        return Scores(targets.spread(log_probs[..., 0]), targets.spread(entropies) if entropy else None, *of_ids)
+        scores = Scores(targets.spread(log_probs[..., 0]), targets.spread(entropies) if entropy else None)
+        if ids is None:
+            return scores
+        of_ids = (targets.spread(part[..., 1:], -2) for part in (chosen, log_probs))
+        return Scores(scores.log_probs, scores.entropy, *of_ids)
+
+    def _score_chunk(
+        self, states: Tensor, rows: Tensor, wanted: Tensor, *, temperature: float, entropy: bool, top_k: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return, for each target, the log-probs of some tokens, the entropy, and those tokens."""
+        logits = self.logits(states)
+        if temperature != 1:
+            logits = logits / temperature
+        if top_k:
+            wanted = torch.cat([wanted, logits.detach().topk(top_k).indices[rows]], 1)
+        # The compiler saves the same memory by itself.
+        function: Any = _log_softmax_at if torch.compiler.is_compiling() else _LogSoftmaxAt.apply
+        log_probs, entropies = function(logits, rows, wanted, entropy)
+        return log_probs, entropies[rows], wanted
+
+
+def _chunks(
+    states: Tensor, rows: NDArray[np.int64], wanted: Tensor, vocabulary: int
+) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Return each chunk's states, each of its targets' rows among them, and the targets' tokens."""
+    size = max(CHUNK_LOGITS.get(states.device.type, CHUNK_LOGITS["cuda"]) // vocabulary, 1)
+    # The first chunk takes the remainder, as the last one is not made twice.
+    count = max(math.ceil(len(states) / size), 1)
+    sizes = [len(states) - (count - 1) * size, *[size] * (count - 1)]
+    starts = np.cumsum([0, *sizes[:-1]])
+    chunk_of = starts.searchsorted(rows, "right") - 1
+    targets = np.bincount(chunk_of, minlength=count).tolist()
+    within = upload(rows - starts[chunk_of], states.device)
+    return list(zip(states.split(sizes), within.split(targets), wanted.split(targets), strict=True))
 
 
 def _checked_top_k(ids: Tensor | int | None, batch: Batch, vocabulary: int) -> int:
@@ -129,33 +158,47 @@ def _checked_top_k(ids: Tensor | int | None, batch: Batch, vocabulary: int) -> i
     return 0
 
 
+def _checked_ids(ids: Tensor, vocabulary: int) -> Tensor:
+    is_outside = (ids < 0) | (ids >= vocabulary)
+    if not ids.is_cpu:  # the device checks, since reading its answer would make the host wait
+        torch._assert_async(~is_outside.any(), f"ids has a token outside the vocabulary of {vocabulary} tokens")
+    elif is_outside.any():
+        raise ConfigError(f"the token {ids[is_outside][0]} is asked for, but the vocabulary has {vocabulary} tokens.")
+    return ids
+
+
+def _log_softmax_at(logits: Tensor, rows: Tensor, ids: Tensor, with_entropy: bool) -> tuple[Tensor, Tensor]:
+    """Return `log_softmax` at some places, and each row's entropy or zeros."""
+    log_probs = logits.log_softmax(-1)
+    picked = log_probs[rows[:, None], ids]
+    if not with_entropy:
+        return picked, logits.new_zeros(len(logits))
+    if torch.is_grad_enabled():
+        return picked, -(log_probs.exp() * log_probs.clamp(min=_LOWEST_LOG_PROB)).sum(-1)
+    return picked, -log_probs.exp().mul_(log_probs.clamp_(min=_LOWEST_LOG_PROB)).sum(-1)
+
+
 class _LogSoftmaxAt(torch.autograd.Function):
-    """`log_softmax` at some places, and each row's entropy. Autograd would keep three more copies of the logits."""
+    """`_log_softmax_at`, for which autograd would keep three more copies of the logits."""
 
     @staticmethod
     def forward(context: Any, logits: Tensor, rows: Tensor, ids: Tensor, with_entropy: bool) -> tuple[Tensor, Tensor]:
         context.save_for_backward(logits, rows, ids)
         context.set_materialize_grads(False)  # an entropy that is only logged then costs nothing on the way back
-        peaks, log_sums, entropy = (logits.new_zeros(len(logits)) for _ in range(3))
-        size = max(_PART_LOGITS // logits.shape[-1], 1)
-        for part in (slice(start, start + size) for start in range(0, len(logits), size)):
-            # Two steps away from the logits, as one large normaliser would round a log-prob near 0 coarsely.
-            peaks[part] = logits[part].amax(-1)
-            shifted = logits[part] - peaks[part, None]
-            weights = shifted.exp() if with_entropy else shifted.exp_()
-            log_sums[part] = (sums := weights.sum(-1)).log()
-            if with_entropy:
-                entropy[part] = log_sums[part] - (weights * shifted.clamp_(min=-1e4)).sum(-1) / sums
-        return logits[rows[:, None], ids] - peaks[rows, None] - log_sums[rows, None], entropy
+        return _log_softmax_at(logits, rows, ids, with_entropy)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor | None, of_entropy: Tensor | None) -> tuple[Tensor, None, None, None]:
         logits, rows, ids = context.saved_tensors
-        probabilities, gradient = logits.softmax(-1), logits.new_zeros(ids.shape) if gradient is None else gradient
-        factors = -gradient.new_zeros(len(logits)).index_add(0, rows, gradient.sum(-1))[:, None]
+        if gradient is None:
+            gradient = logits.new_zeros(ids.shape)
+        probabilities = logits.softmax(-1)
+        factors = gradient.new_zeros(len(logits)).index_add_(0, rows, gradient.sum(-1), alpha=-1)[:, None]
         if of_entropy is not None:
-            log_probs = logits.log_softmax(-1).clamp(min=-1e4)
+            log_probs = logits.log_softmax(-1).clamp(min=_LOWEST_LOG_PROB)
             factors = factors - of_entropy[:, None] * (log_probs - (probabilities * log_probs).sum(-1, keepdim=True))
         # A second derivative needs the probabilities as they are.
         scaled = probabilities * factors if torch.is_grad_enabled() else probabilities.mul_(factors)
-        return scaled.index_put_((rows[:, None], ids), gradient, accumulate=True), None, None, None
+        places = ids.add(rows[:, None], alpha=logits.shape[-1])
+        scaled.view(-1).index_add_(0, places.flatten(), gradient.flatten())
+        return scaled, None, None, None

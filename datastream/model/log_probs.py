@@ -6,8 +6,11 @@ from torch import Tensor, nn
 
 from datastream.errors import check_temperature
 from datastream.losses import Scores
+from datastream.model.compiling import compiles_only_callees, uncompiled
 from datastream.model.runner import BackendName, Runner
 from datastream.stream.batch import Batch
+
+_check_temperature = uncompiled(check_temperature)
 
 
 class LogProbModel(nn.Module):
@@ -37,6 +40,14 @@ class LogProbModel(nn.Module):
         """Why it is that backend."""
         return self.runner.backend().reason
 
+    def compile(self, **options: Any) -> None:  # type: ignore[override]
+        """Compile each decoder layer and the head in place, with `torch.compile`'s options.
+
+        Layers of one kind share a graph, which takes any count of tokens. So it is far quicker than the whole model.
+        """
+        self.runner.compile(**options)
+
+    @compiles_only_callees
     def forward(
         self,
         batch: Batch,
@@ -53,7 +64,7 @@ class LogProbModel(nn.Module):
             ids: `[n, T, k]` tokens whose log-probs are wanted at each target, or a count k for the k likeliest.
             per_loop: Gives a looped model's results after each loop, as `[loops, n, T]`.
         """
-        check_temperature(temperature)
+        _check_temperature(temperature)
         states = self.runner.states(batch, per_loop)
         scores: Scores = self.runner.parts.head.scores(states, batch, temperature, entropy, ids)
         return scores if entropy or ids is not None else scores.log_probs

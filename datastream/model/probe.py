@@ -111,7 +111,8 @@ def on_trial(model: Any) -> Iterator[None]:
 @contextmanager
 def _plainly(model: Any) -> Iterator[None]:
     no_autocast = torch.autocast(embedding_table(model).device.type, enabled=False)
-    with torch.no_grad(), in_mode(model, training=False), no_autocast, without_tf32():
+    no_compiling = torch.compiler.set_stance("force_eager")
+    with no_compiling, torch.no_grad(), in_mode(model, training=False), no_autocast, without_tf32():
         yield
 
 

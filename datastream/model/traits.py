@@ -50,6 +50,13 @@ def decoder_of(model: Any) -> Any:
     return model.base_model if decoder is model.get_output_embeddings() else decoder
 
 
+def layers_of(body: nn.Module) -> list[nn.Module]:
+    """Return the modules of the outermost lists, in order: every layer, whatever its kind."""
+    children = list(body.children())
+    own = [layer for child in children if isinstance(child, nn.ModuleList) for layer in child]
+    return own or [layer for child in children for layer in layers_of(child)]
+
+
 def plain_layer(layer: nn.Module) -> Any:
     """Return the embedding or linear layer inside an adapter, whose sizes and weight the adapter may not show."""
     return next((inner for inner in layer.modules() if isinstance(inner, nn.Embedding | nn.Linear)), layer)

@@ -110,8 +110,13 @@ class ImageInputs:
             wanted = np.where(row.places >= 0, self._images.features[row.places], -1)
             columns = upload(np.flatnonzero(wanted >= 0), self._device)
             rows = upload(wanted[wanted >= 0], self._device)
-            embeddings = embeddings.index_copy(1, columns, self._features[rows][None].to(embeddings.dtype))
+            embeddings = embeddings.index_copy(1, columns, _rows_of(self._features, rows)[None].to(embeddings.dtype))
             if self._deep:  # Qwen3-VL adds these to the hidden states of its first layers
                 inputs["visual_pos_masks"] = upload(wanted[None], self._device) >= 0
-                inputs["deepstack_visual_embeds"] = [level[rows] for level in self._deep]
+                inputs["deepstack_visual_embeds"] = [_rows_of(level, rows) for level in self._deep]
         return inputs | {"inputs_embeds": embeddings}
+
+
+def _rows_of(features: Tensor, rows: Tensor) -> Tensor:
+    """Many samples may show one image, so the gradients of its features are added up in float32."""
+    return features.to(torch.promote_types(features.dtype, torch.float32)).index_select(0, rows).to(features.dtype)

@@ -9,21 +9,25 @@ from typing import Any
 
 from torch import nn
 
+from datastream.model.compiling import uncompiled
 
-def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], body: nn.Module) -> None:
+
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], body: nn.Module, *, innermost: bool = False) -> None:
     """Make `module(...)` run `wrapper(module, forward, ...)`. Giving the same wrapper again changes nothing.
 
     The wrapper is restored whenever `body`, which calls the module, runs. A hook on the module itself would come too
     late, since torch looks `forward` up first. If the other library calls what it has replaced, a wrapper runs twice.
+    A wrapper runs around those that were given before it, unless it is `innermost`.
     """
     wrappers = vars(module).setdefault("_wrappers", [])
     if not wrappers:
         body.register_forward_pre_hook(functools.partial(restore_wrappers, module))
     if wrapper not in wrappers:
-        wrappers.append(wrapper)
+        wrappers.insert(0 if innermost else len(wrappers), wrapper)
     restore_wrappers(module)
 
 
+@uncompiled
 def restore_wrappers(module: nn.Module, *unused: Any) -> None:
     found = vars(module).get("forward")
     if getattr(found, "func", None) is not _wrapped:

@@ -2,13 +2,14 @@ import itertools
 
 import pytest
 import torch
-from torch.nn import functional
 
 from datastream import DataStream, LogProbModel, Parallel, Sample
 from datastream.errors import ConfigError
-from datastream.model import head
-from datastream.model.attention import kernels, segments
+from datastream.model import head, runner
+from datastream.model.attention import attend
+from datastream.model.attention.kernel_trial import kernel_problem
 from datastream.train import LossConfig, PrecisionConfig, Role
+from tests.model.stand_ins import stand_in_for_cuda
 from tests.models import new_model
 from tests.oracle import assert_close, gradient, plain_loss
 from tests.train.plain import ROLLOUTS, TEMPERATURE, assert_exact, expected, fresh, measured, one_step, trainer_of
@@ -29,14 +30,14 @@ def test_a_streams_batches_give_the_same_gradient_in_any_layout(backend):
 
 
 def test_one_attention_call_for_each_segment_and_many_head_chunks_change_nothing(monkeypatch):
-    monkeypatch.setattr(segments, "_CALL_KEYS", 0)
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 200)
+    monkeypatch.setitem(attend.SMALL_TOKENS, "cpu", 0)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 200)
     for kind in ("llama", "gemma2", "mixtral"):
         assert_exact(kind, PPO, one_step(kind, PPO))
 
 
 def test_the_head_sees_only_targets_and_a_chunk_at_a_time(monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 200)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 200)
     model, batch, rows = fresh(), DataStream(ROLLOUTS, layout="packed")[0], []
     network = LogProbModel(model)
     model.lm_head.register_forward_hook(lambda _, inputs, logits: rows.append(len(logits)))
@@ -100,25 +101,10 @@ def test_varlen_refuses_the_cpu_and_does_not_fall_back():
         LogProbModel(fresh(), "varlen")(DataStream([Sample([1, 2], 1)])[0])
 
 
-def flash_attention_as_documented(query, key, value, cu_q, cu_k, max_q, max_k, is_causal, scale, window, *unused):
-    """FlashAttention lines up a segment's last query with its last key, and sees `window[0]` keys before that."""
-    assert (cu_q.dtype, cu_k.dtype, max_q, max_k) == (torch.int32, torch.int32, cu_q.diff().max(), cu_k.diff().max())
-    parts = []
-    for q, k, v in zip(query.split(cu_q.diff().tolist()), *(x.split(cu_k.diff().tolist()) for x in (key, value))):  # noqa: B905
-        behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
-        mask = (behind >= -window[1]) & (behind <= (len(k) if window[0] < 0 else window[0]))
-        heads_first = (x.transpose(0, 1) for x in (q, k, v))
-        parts.append(functional.scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=True))
-    return torch.cat(parts, 1).transpose(0, 1), None, None
-
-
-def test_varlen_hands_pytorchs_function_the_right_arguments(monkeypatch):
-    """Without a GPU, only the kernel beneath `varlen_attn` is stood in for."""
-    pytest.importorskip("torch.nn.attention.varlen")
-    monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", flash_attention_as_documented)
-    for module in ("model.attention.kernels", "model.runner"):
-        monkeypatch.setattr(f"datastream.{module}.varlen_problem", lambda *_: None)
-    for kind in ("llama", "gemma3_text"):
+def test_varlen_is_taken_where_it_can_run_the_model(monkeypatch):
+    stand_in_for_cuda(monkeypatch)
+    monkeypatch.setattr(runner, "varlen_problem", lambda *_: None)
+    for kind in ("llama", "gemma3_text", "gpt_oss"):
         assert trainer_of(fresh(kind)).backend()[0] == "varlen"
         assert_exact(kind, PPO, one_step(kind, PPO, backend="varlen"))
     assert trainer_of(fresh("gemma2")).backend()[0] == "sdpa-reference"
@@ -131,7 +117,7 @@ def test_varlen_hands_pytorchs_function_the_right_arguments(monkeypatch):
 @needs_gpu
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_varlen_on_a_gpu_has_the_gradient_of_a_plain_loop_within_bfloat16(kind):
-    assert kernels.varlen_trial(torch.device("cuda"), torch.bfloat16) is None
+    assert kernel_problem("varlen", torch.device("cuda"), torch.bfloat16, 8) is None
     loss = LossConfig()
     _, actual = one_step(kind, loss, backend="varlen", device="cuda", precision=PrecisionConfig(autocast=True))
     assert_close(actual.cpu(), expected(kind, loss)[1], 0.1)

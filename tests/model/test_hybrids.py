@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from datastream import DataStream, LogProbModel, Parallel, Sample
 from datastream.errors import ConfigError
-from datastream.model.attention import segments
+from datastream.model.attention import attend
 from datastream.train import CheckpointingConfig
 from tests.model.plain import gradient_of, own_loop
 from tests.model.test_log_prob_model import CHECKPOINTING, by_transformers
@@ -36,7 +36,7 @@ def test_all_but_the_mixers_run_once_over_a_trees_nodes(kind):
 @pytest.mark.parametrize("kind", NAMED)
 def test_long_samples_and_branches_are_exact(kind, monkeypatch):
     """They span several of the delta rule's chunks, and each has an attention call of its own."""
-    monkeypatch.setattr(segments, "_CALL_KEYS", 0)
+    monkeypatch.setitem(attend.SMALL_TOKENS, "cpu", 0)
     tokens = torch.randint(50, (4, 120), generator=torch.Generator().manual_seed(0))
     tokens[1:3, :100], tokens[3, :3] = tokens[0, :100], tokens[0, :3]
     samples = [Sample(row[:length], length - 2) for row, length in zip(tokens, (120, 113, 104, 70), strict=True)]

@@ -97,7 +97,7 @@ def test_ddp_fsdp_and_context_ranks_with_activation_checkpointing_have_the_plain
 
 @pytest.mark.parametrize("shift", [False, True])
 def test_entropy_and_the_log_probs_of_other_ids_equal_a_plain_loop(shift, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 200)
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 200)
     model, batch = new_model(), DataStream(ROLLOUTS, layout="packed", shift=shift, shuffle=False)[0]
     ids = torch.randint(model.config.vocab_size, (*batch["input_ids"].shape, 3))
     given, top = (LogProbModel(model)(batch, 0.7, entropy=True, ids=asked) for asked in (ids, 2))

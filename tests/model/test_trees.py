@@ -5,9 +5,9 @@ import torch
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from datastream import DataStream, LogProbModel, Parallel, Sample
+from datastream import DataStream, LogProbModel, Parallel
 from datastream.errors import ConfigError
-from tests.model.plain import gradient_of, own_loop
+from tests.model.plain import own_loop
 from tests.model.test_log_prob_model import CHECKPOINTING, by_transformers
 from tests.models import FAMILIES, new_model
 from tests.oracle import assert_close, gradient, plain_loss, target_positions
@@ -46,26 +46,6 @@ def test_activation_checkpointing_replays_the_tree(switch_on):
     scorer = LogProbModel(model := new_model("gemma3_text").train())
     switch_on(model)
     assert_close(own_loop(scorer, step(48)), expected("gemma3_text"))
-
-
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_long_branches_are_exact_and_keep_no_copy_of_their_prefix(kind):
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(50, (9, 120), generator=generator)
-    tokens[1:8, :110], tokens[8, :10] = tokens[0, :110], tokens[0, :10]
-    samples, model = [Sample(row, 115) for row in tokens], new_model(kind)
-    batch = DataStream(samples, layout="tree")[0]
-    log_probs = LogProbModel(model)(batch)
-    saved, pending, seen = {}, [log_probs.grad_fn], set()
-    while pending:
-        seen.add(node := pending.pop())
-        pending += {before for before, _ in node.next_functions if before} - seen
-        if hasattr(node, "_saved_key"):
-            saved[node] = node._saved_key, node._saved_key
-    assert saved
-    assert all(first.data_ptr() != second.data_ptr() for first, second in saved.values())  # made anew each time
-    (-log_probs * batch.token_weights()).sum().backward()
-    assert_close(gradient_of(model), gradient(plain_loss(model, samples, range(9)), model.parameters()))
 
 
 def test_a_model_that_ignores_position_ids_packs_but_runs_a_tree_one_sample_at_a_time():

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from datastream.model.attention.transformers_hook import PASS_KEYWORD, attention_modules
+from datastream.model.attention.transformers_hook import PASS_KEYWORD, RowPass, attention_modules
 from datastream.model.probe import agree
 
 _FAR_TOKENS = 1 << 14
@@ -28,15 +28,15 @@ def trying_far(body: nn.Module, tolerance: float) -> Iterator[list[bool]]:
 
     def try_far(module: nn.Module, arguments: Any, options: dict[str, Any]) -> None:
         current = options[PASS_KEYWORD]
-        tokens = len(current.row.places)
+        tokens = len(current.row.columns)
 
-        def compare(query: Tensor, key: Tensor, value: Tensor, *unused: Any) -> Tensor:
+        def compare(query: Tensor, key: Tensor, value: Tensor, *unused: Any) -> None:
             for part in (query, key, value):
                 verdicts.append(agree(part[:, :, -tokens:], part[:, :, :tokens], tolerance))
             raise _SeenEnoughError
 
         far_options = {name: _repeated(value, tokens) for name, value in options.items()}
-        far_options[PASS_KEYWORD] = dataclasses.replace(current, row=dataclasses.replace(current.row, kernel=compare))
+        far_options[PASS_KEYWORD] = RowPass(dataclasses.replace(current.row, observer=compare), current.config)
         with suppress(_SeenEnoughError):
             module.forward(*_repeated(arguments, tokens), **far_options)
 

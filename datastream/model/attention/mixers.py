@@ -10,6 +10,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from datastream.errors import ConfigError
 from datastream.model.attention.transformers_hook import PASS_KEYWORD, RowPass
+from datastream.model.compiling import compiles_only_callees, uncompiled
 from datastream.model.wrapping import restore_wrappers, wrap_forward
 
 _LAYERS_PASS: ContextVar[RowPass | None] = ContextVar("pass", default=None)
@@ -34,6 +35,7 @@ def _mixers(parent: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
             yield from _mixers(module)
 
 
+@compiles_only_callees
 def _hand_on(layer: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """Bring the pass to the mixer even if the layer passes no keyword arguments on to it."""
     before = _LAYERS_PASS.set(options.get(PASS_KEYWORD))
@@ -47,11 +49,13 @@ def _hand_on(layer: nn.Module, forward: Callable[..., Any], /, *arguments: Any, 
     return output
 
 
+@uncompiled
 def _restore_mixers(layer: nn.Module, gradient: Tensor) -> None:
     for _, mixer in _mixers(layer):
         restore_wrappers(mixer)
 
 
+@uncompiled
 def _mix(mixer: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     if _IS_ON_PATHS.get():
         return forward(*arguments, **options)

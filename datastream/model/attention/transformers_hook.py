@@ -1,18 +1,17 @@
 """Attention by segment for transformers models, through their attention and mask interfaces."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from datastream.errors import ConfigError
-from datastream.model.attention.kernels import Scoring
+from datastream.model.attention.attend import Scoring
 from datastream.model.attention.rows import PackedRow
+from datastream.model.compiling import uncompiled
 
 BY_SEGMENT, PASS_KEYWORD = "datastream_segments", "datastream_pass"
 _EXTRA_INPUTS = {"position_bias": "a bias by position", "alibi": "ALiBi"}
@@ -20,40 +19,46 @@ _EXTRA_INPUTS = {"position_bias": "a bias by position", "alibi": "ALiBi"}
 _SWITCH = threading.RLock()
 
 
-@contextmanager
-def using_attention(config: Any, name: str | None) -> Iterator[None]:
-    """Switch a model's attention, and then back so that it can still generate. None keeps it as it is."""
-    with _SWITCH:
-        before = config._attn_implementation
-        if name in (None, before):
-            yield
-            return
-        config._attn_implementation = name
-        try:
-            yield
-        finally:
-            config._attn_implementation = before
+class AttentionSwitch:
+    """Switches a model's attention inside `with`, and then back so that it can still generate. None keeps it."""
+
+    def __init__(self, config: Any, name: str | None) -> None:
+        self.config, self._name = config, name
+        self.is_active = False
+        self._earlier: list[str | None] = []
+
+    @uncompiled
+    def __enter__(self) -> None:
+        _SWITCH.acquire()
+        self._earlier.append(self.config._attn_implementation)
+        self._set(self._name or self._earlier[-1])
+        self.is_active = True
+
+    @uncompiled
+    def __exit__(self, *unused: object) -> None:
+        self._set(self._earlier.pop())
+        self.is_active = bool(self._earlier)
+        _SWITCH.release()
+
+    def _set(self, name: str | None) -> None:
+        if name != self.config._attn_implementation:  # setting it also overwrites that of nested configs
+            self.config._attn_implementation = name
 
 
-@dataclass
-class RowPass:
+class RowPass(AttentionSwitch):
     """A row's way through a model. It travels to each attention module and mixer as a keyword argument."""
 
-    row: PackedRow
-    config: Any
-    replays: list[ExitStack] = field(default_factory=list)
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        with using_attention(self.config, BY_SEGMENT):
-            yield
+    def __init__(self, row: PackedRow, config: Any) -> None:
+        super().__init__(config, BY_SEGMENT)
+        self.row = row
+        self.is_replayed = False
 
     def model_inputs(self) -> dict[str, Any]:
         input_ids = self.row.input_ids
         # Without a mask, transformers would look for the samples' boundaries itself, and wait for the device to do it.
         mask = input_ids.new_ones(input_ids.shape)
         inputs = {"input_ids": input_ids, "position_ids": self.row.position_ids, "attention_mask": mask}
-        return inputs | {"use_cache": False, PASS_KEYWORD: self}
+        return inputs | {PASS_KEYWORD: self}
 
 
 def attention_modules(body: nn.Module) -> list[nn.Module]:
@@ -71,16 +76,16 @@ def _follow_replays(module: nn.Module) -> None:
 
 def _before_attention(module: nn.Module, arguments: Any, options: dict[str, Any]) -> None:
     current = options.get(PASS_KEYWORD)
-    if current is not None:
-        stack = ExitStack()
-        stack.enter_context(current.active())
-        current.replays.append(stack)
+    if current is not None and not current.is_active:
+        current.__enter__()
+        current.is_replayed = True
 
 
 def _after_attention(module: nn.Module, arguments: Any, options: dict[str, Any], output: Any) -> None:
     current = options.get(PASS_KEYWORD)
-    if current is not None and current.replays:
-        current.replays.pop().close()
+    if current is not None and current.is_replayed:
+        current.is_replayed = False
+        current.__exit__()
 
 
 class _Pattern(NamedTuple):
@@ -120,7 +125,8 @@ def _attend(
     for name in others.keys() - {"position_ids", "cache_position"}:
         if isinstance(others[name], Tensor):
             raise ConfigError(f"its attention uses {_EXTRA_INPUTS.get(name, name.replace('_', ' '))}")
-    _follow_replays(module)
+    if not torch.compiler.is_compiling():  # the trial has done it by then
+        _follow_replays(module)
     window = None if attention_mask is None else attention_mask.window
     return datastream_pass.row.attend(query, key, value, Scoring(scaling, window, softcap, dropout, s_aux)), None
 
