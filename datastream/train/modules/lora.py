@@ -1,5 +1,6 @@
 """LoRA adapters on one frozen base model, through peft."""
 
+import copy
 import hashlib
 import warnings
 from collections.abc import Iterator
@@ -68,8 +69,11 @@ class Adapters:
         self._layers: dict[str, list[tuple[nn.ModuleDict, nn.Module]]] = {}
 
     def add(self, ref: AdapterRef, config: LoraConfig, seed: int) -> list[str]:
-        """Add an adapter and make it the active one. Return the names of those whose name or slot it takes."""
-        if not self.base_modules:
+        """Add an adapter and make it the active one. Return the names of those whose name or slot it takes.
+
+        An adapter that is refused leaves the others, and a model that had none, as they were.
+        """
+        if self.peft is None:
             self.base_modules = dict(self.model.named_modules(remove_duplicate=False))
             self._base_keys = list(self.model.state_dict())
         if config.start_from:
@@ -79,13 +83,16 @@ class Adapters:
         replaced = [
             n for n, old in self.refs.items() if n == ref.name or (ref.slot is not None and old.slot == ref.slot)
         ]
+        self._take_out()
+        if replaced:  # they go only once the new one is known to fit
+            trial = key_of(f"{ref.name}\0trial")
+            self._insert(trial, copy.deepcopy(settings), weights, config, seed)
+            self._delete(trial)
         for name in replaced:
             self.remove(name)
-        self._take_out()
         key = key_of(ref.name)
-        self._inject(key, settings, seed)
+        self._insert(key, settings, weights, config, seed)
         if weights is not None:
-            self._fill(key, weights, config)
             self.starts[ref.name] = {path: w.detach().clone() for path, w in self._weights_of(ref.name).items()}
         for path in self._bypassed():
             self._insist_on_calls(path, key, is_saved=weights is not None)
@@ -94,6 +101,23 @@ class Adapters:
         self._layers[ref.name] = [(holder, holder[key]) for holder in holders]
         self.activate(ref.name)
         return replaced
+
+    def _insert(self, key: str, settings: Any, weights: dict[str, Any] | None, config: LoraConfig, seed: int) -> None:
+        is_first = self.peft is None
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self._inject(key, settings, seed)
+        problem = None if weights is None else self._fill(key, dict(weights))
+        if problem is None:
+            return
+        if is_first:
+            self.peft.unload()
+            vars(self.model).pop("peft_config", None)
+            self.peft = None
+            for weight in trained:
+                weight.requires_grad_(True)
+        else:
+            self._delete(key)
+        raise ConfigError(f"the adapter in {config.start_from} was made for another model: {problem}.")
 
     def _inject(self, key: str, settings: Any, seed: int) -> None:
         # peft rounds a new adapter to the dtype of the weight beside it, which must not decide how a run starts.
@@ -192,7 +216,7 @@ class Adapters:
         return {name: sorted(set(map(int, tokens))) for name, module in self.base_modules.items() if module in trained}
 
     def _saved(self, config: LoraConfig) -> tuple[Any, dict[str, Any]]:
-        settings, weights = read_adapter(str(config.start_from), self.base_modules)
+        settings, weights = read_adapter(str(config.start_from), self.model, self.base_modules)
         default = LoraConfig()
         saved = {"rank": settings.r, "alpha": settings.lora_alpha}
         for key in ("rank", "alpha", "modules", "apply_to", "experts", "tokens"):
@@ -203,16 +227,14 @@ class Adapters:
         settings.lora_dropout = config.dropout or settings.lora_dropout
         return settings, weights
 
-    def _fill(self, key: str, weights: dict[str, Any], config: LoraConfig) -> None:
+    def _fill(self, key: str, weights: dict[str, Any]) -> str | None:
+        """Load an adapter's weights. Return what is wrong if they do not fit."""
         try:
             result = import_peft().set_peft_model_state_dict(self.peft, weights, key)
-            unfit = [*result.unexpected_keys, *(name for name in result.missing_keys if f".lora_A.{key}." in name)]
-            problem = unfit and f"only one of the two has {unfit[0].replace(f'.{key}', '')}"
         except (KeyError, RuntimeError) as error:
-            problem = " ".join(str(error).split())[:300]
-        if problem:
-            self.peft.delete_adapter(key)
-            raise ConfigError(f"the adapter in {config.start_from} was made for another model: {problem}.")
+            return " ".join(str(error).split())[:300]
+        unfit = [*result.unexpected_keys, *(name for name in result.missing_keys if f".lora_A.{key}." in name)]
+        return f"only one of the two has {unfit[0].replace(f'.{key}', '')}" if unfit else None
 
     def describe(self, name: str) -> str:
         """Say what an adapter changes, and which of the layers' weight matrices it leaves alone."""
@@ -262,7 +284,7 @@ class Adapters:
 
     def base_state(self) -> dict[str, Any]:
         """Return the model's own weights, by the names that they have without adapters."""
-        if not self.base_modules:
+        if self.peft is None:
             return dict(self.model.state_dict(keep_vars=True))
         places = {key: key.rpartition(".") for key in self._base_keys}
         return {key: getattr(self.base_modules[module], name) for key, (module, _, name) in places.items()}
@@ -284,12 +306,15 @@ class Adapters:
 
     def remove(self, name: str) -> None:
         self.activate(name)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Adapter .* was active which is now deleted")
-            self.peft.delete_adapter(key_of(name))
+        self._delete(key_of(name))
         self._active = None
         del self.refs[name], self._layers[name]
         self.starts.pop(name, None)
+
+    def _delete(self, key: str) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Adapter .* was active which is now deleted")
+            self.peft.delete_adapter(key)
 
     @contextmanager
     def as_found(self) -> Iterator[None]:

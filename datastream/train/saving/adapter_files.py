@@ -24,7 +24,7 @@ def import_peft() -> Any:
     return peft
 
 
-def read_adapter(name: str, module_names: Iterable[str]) -> tuple[Any, dict[str, Tensor]]:
+def read_adapter(name: str, model: Any, module_names: Iterable[str]) -> tuple[Any, dict[str, Tensor]]:
     """Return the settings and the weights of a saved adapter, for a model whose modules have these names."""
     peft, folder = import_peft(), Path(name).expanduser()
     if folder.is_dir():  # a run's folder, and its model, will do too
@@ -32,6 +32,11 @@ def read_adapter(name: str, module_names: Iterable[str]) -> tuple[Any, dict[str,
         if not found:
             raise NotFoundError(
                 f"{name} has no adapter_config.json. Give an adapter's folder, such as run/model/adapter."
+            )
+        source = getattr(model, "name_or_path", "")
+        if source and found[0].resolve() == (Path(source) / "adapter").resolve():
+            raise ConfigError(
+                f"{source} already has the adapter in {name} merged in. Give the model that it was made for."
             )
         name = str(found[0])
     try:

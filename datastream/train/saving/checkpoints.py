@@ -148,7 +148,7 @@ class Checkpoints:
         return result
 
     def _fingerprint(self, network: Network, trained: Mapping[str, Tensor]) -> dict[str, Any]:
-        if network is not self._networks.get("actor") or not self._adapters.base_modules:
+        if network is not self._networks.get("actor") or self._adapters.peft is None:
             frozen = {name: weight for name, weight in network.weights_by_name().items() if name not in trained}
         else:
             in_use = set(network.weights_by_name().values())
