@@ -1,13 +1,27 @@
 """`datastream select`"""
 
-from typing import TYPE_CHECKING, Annotated
+import re
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from datastream.cli.terminal import print_problem, printable
 
 if TYPE_CHECKING:
-    from datastream.select.selection import Counts
+    from datastream.select.selection import DataSize
+
+
+class SelectCommand(TyperCommand):
+    """Lets `--near-dedup` stand without its value, which Typer has no setting for."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        completed = [
+            "--near-dedup=0.8" if word == "--near-dedup" and not re.fullmatch(r"[0-9.]+%?", following) else word
+            for word, following in zip_longest(args, args[1:], fillvalue="")
+        ]
+        return super().parse_args(ctx, completed)
 
 
 def select(
@@ -17,18 +31,23 @@ def select(
         list[str] | None,
         Option(
             metavar="SQL",
-            help="Keep samples that meet this condition on length, targets (trained tokens), reward, status or "
-            "metadata.KEY. Can be repeated.",
+            help="Keep samples that meet this condition on text, prompt, answer, file, line, length, targets (trained "
+            "tokens), reward, status or metadata.KEY. Can be repeated.",
         ),
     ] = None,
     decontaminate: Annotated[
         list[str] | None,
         Option(
-            metavar="DIR",
-            help="Drop samples that share 13 words in a row with a prompt in this test set. Can be repeated.",
+            metavar="FILE|DIR",
+            help="Drop samples that have a prompt of this raw file or dataset, or 13 words of it in a row. "
+            "Can be repeated.",
         ),
     ] = None,
     dedup: Annotated[bool, Option("--dedup", help="Drop exact duplicates of earlier conversations or groups.")] = False,
+    near_dedup: Annotated[
+        float | None,
+        Option(metavar="[SIMILARITY]", help="Drop near-copies of earlier conversations.  [without a value: 0.8]"),
+    ] = None,
     sample: Annotated[
         str | None,
         Option(metavar="N|SHARE", help="Keep this many random conversations, pairs or RL groups: 100, 0.1 or 10%."),
@@ -37,7 +56,7 @@ def select(
     seed: Annotated[int, Option(help="The random seed for --sample.")] = 0,
     tokenizer: Annotated[
         str | None,
-        Option(metavar="NAME", help="The tokenizer for --decontaminate.  [default: the one that made each dataset]"),
+        Option(metavar="NAME", help="For --decontaminate, the tokenizer of a dataset that has no records."),
     ] = None,
     mixed_templates: Annotated[
         bool, Option("--mixed-templates", help="Join datasets that were converted with different chat templates.")
@@ -56,6 +75,7 @@ def select(
         where=" AND ".join(f"({part}\n)" if len(where) > 1 else part for part in where) if where else None,
         decontaminate=decontaminate or None,
         dedup=dedup,
+        near_dedup=False if near_dedup is None else near_dedup,
         sample=sample,
         weight=weight,
         seed=seed,
@@ -70,7 +90,7 @@ def select(
     print(msgspec.json.encode(report).decode() if as_json else printable("\n".join(lines)), flush=True)
     for count, text in (
         (report.undecided, "samples were removed because --where is NULL for them. To keep them, use coalesce."),
-        (report.short_prompts, "test prompts have fewer than 13 words of their own, so nothing can match them."),
+        (report.short_prompts, "test prompts have no word of their own, so nothing can match them."),
         (
             report.renamed,
             "samples have a group_id or rollout_id that an earlier input or append also uses, so theirs got a suffix "
@@ -81,5 +101,5 @@ def select(
             print_problem("warning", f"{count:,} {text}")
 
 
-def _described(counts: "Counts") -> str:
+def _described(counts: "DataSize") -> str:
     return f"{counts.samples:,} samples ({counts.groups:,} groups, {counts.tokens:,} tokens)"

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -50,9 +51,9 @@ def by_value(numbers: Numbers) -> Iterator[tuple[int, Numbers]]:
     """Yield each distinct number, with the places that have it."""
     # [7 3 7]  ->  3, [1]   7, [0 2]
     order = np.argsort(numbers, kind="stable")
-    for places in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
-        if len(places):
-            yield int(numbers[places[0]]), places
+    starts = [0, *(np.flatnonzero(np.diff(numbers[order])) + 1).tolist()] if len(order) else []
+    for start, stop in pairwise([*starts, len(order)]):
+        yield int(numbers[order[start]]), order[start:stop]
 
 
 class RecordStore(ABC):

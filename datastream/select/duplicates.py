@@ -1,7 +1,9 @@
 """Finding groups that repeat an earlier one."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,61 +11,73 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from datastream.sample.channel import TOKENS
-from datastream.sample.chunk import Chunk
+from datastream.sample.channel import ADVANTAGES, TOKENS
+from datastream.sample.chunk import Chunk, is_valid
+from datastream.sample.ids import Numbers
 from datastream.sample.records import AdapterRef
 from datastream.sample.scopes import own_chunks
+from datastream.sample.source_records import by_value
 from datastream.sample.targets import target_positions
 from datastream.store.subset import Subset
 
 _DIGEST = np.dtype("V16")
 
 
-def repeats(samples: Subset) -> NDArray[np.bool_]:
+def repeats(samples: Subset, group: Numbers) -> NDArray[np.bool_]:
     """Tell for each sample whether its group equals an earlier one. It keeps a hash of each sample, and no token.
 
-    Samples are equal if they have the same tokens, targets, images and adapter. Groups are equal if their rollouts
-    are, in any order. Among several rollouts the rewards count too, as they say which answer is the better.
+    Samples are equal if they have the same tokens, targets and `context_hashes`. Groups are equal if their rollouts
+    are, in any order.
+
+    Args:
+        group: The first sample of each sample's group.
     """
-    index = samples.sample_index
-    hashed = [(_digests(chunk), _reward_digests(chunk)) for chunk in own_chunks(samples)]
-    digests, rewards = (np.concatenate(parts) for parts in zip(*hashed, strict=True))
-    del hashed
-    shared = np.flatnonzero(np.bincount(index.group)[index.group] > 1)
-    shared = shared[np.argsort(index.group[shared], kind="stable")]
-    for start, stop in pairwise(np.flatnonzero(np.diff(index.group[shared], prepend=-1, append=-1))):
-        members, rollouts = shared[start:stop], defaultdict(list)
-        for member, rollout in zip(members.tolist(), index.rollout[members].tolist(), strict=True):
-            rollouts[rollout].append(member)
-        parts = (digests[own].tobytes() + rewards[own].tobytes() * (len(rollouts) > 1) for own in rollouts.values())
-        digests[members[0]] = xxh3_128_digest(b"".join(sorted(map(xxh3_128_digest, parts))), seed=1)
-    leaders = np.flatnonzero(index.group == np.arange(len(samples)))
-    keys = pa.Array.from_buffers(pa.binary(16), len(leaders), [None, pa.py_buffer(digests[leaders].view(np.uint8))])
+    digests = np.concatenate([_digests(chunk) for chunk in own_chunks(samples)])
+    rollout = samples.sample_index.rollout
+    shared = np.flatnonzero(np.bincount(group)[group] > 1)
+    for first, places in by_value(group[shared]):
+        rollouts = defaultdict(list)
+        for member in shared[places].tolist():
+            rollouts[rollout[member]].append(member)
+        parts = sorted(xxh3_128_digest(digests[members].tobytes()) for members in rollouts.values())
+        digests[first] = xxh3_128_digest(b"".join(parts), seed=1)
+    firsts = np.flatnonzero(group == np.arange(len(samples)))
+    keys = pa.Array.from_buffers(pa.binary(16), len(firsts), [None, pa.py_buffer(digests[firsts].view(np.uint8))])
     is_repeat = np.zeros(len(samples), bool)
-    is_repeat[leaders] = pc.index_in(keys, keys).to_numpy() != np.arange(len(leaders))
-    return is_repeat[index.group]
+    is_repeat[firsts] = pc.index_in(keys, keys).to_numpy() != np.arange(len(firsts))
+    return is_repeat[group]
 
 
 def _digests(chunk: Chunk) -> NDArray[np.void]:
     offsets, tokens, _ = chunk.columns[TOKENS.name]
     tokens = tokens[offsets[0] : offsets[-1]].copy()
     np.invert(tokens, out=tokens, where=target_positions(chunk))  # no token is negative, so the sign can mark a target
-    digests = [xxh3_128_digest(tokens[start:stop].data) for start, stop in pairwise((offsets - offsets[0]).tolist())]
-    if (adapters := chunk.batch["adapter"]).null_count < len(chunk):
-        for row, adapter in enumerate(adapters.to_pylist()):
-            if adapter:
-                digests[row] = xxh3_128_digest(digests[row] + AdapterRef(**adapter).tenant.encode(), seed=2)
-    if images := chunk.images:
-        for row in np.flatnonzero(np.diff(images.offsets)).tolist():
-            digests[row] = xxh3_128_digest(b"".join([digests[row], *(i.digest for i in images.row(row))]), seed=3)
+    rows = zip(pairwise((offsets - offsets[0]).tolist()), context_hashes(chunk).tolist(), strict=True)
+    digests = [xxh3_128_digest(tokens[start:stop].data, context) for (start, stop), context in rows]
     return np.frombuffer(b"".join(digests), _DIGEST)
 
 
-def _reward_digests(chunk: Chunk) -> NDArray[np.uint64]:
+def context_hashes(chunk: Chunk) -> NDArray[np.uint64]:
+    """Hash what makes samples of one text teach different things: their rewards, advantages, adapters and images."""
     rewards: NDArray[np.float64] = chunk.batch["reward"].fill_null(np.inf).to_numpy()
-    digests = (rewards + 0.0).view(np.uint64)  # adding turns -0.0 into 0.0
-    if (column := chunk.batch["reward_parts"]).null_count < len(chunk):
-        for row, parts in enumerate(column.to_pylist()):
-            if parts is not None:
-                digests[row] = xxh3_64_intdigest(repr(sorted((p["name"], p["value"] + 0.0) for p in parts)).encode())
-    return digests
+    hashes = (rewards + 0.0).view(np.uint64)  # adding turns -0.0 into 0.0
+
+    def add(row: int, data: bytes) -> None:
+        hashes[row] = xxh3_64_intdigest(data, int(hashes[row]))
+
+    for row, parts in _set_values(chunk.batch["reward_parts"]):
+        add(row, repr(sorted((part["name"], part["value"] + 0.0) for part in parts)).encode())
+    for row, adapter in _set_values(chunk.batch["adapter"]):
+        add(row, AdapterRef(**adapter).tenant.encode())
+    if ADVANTAGES.name in chunk.columns:
+        offsets, values, is_set = chunk.columns[ADVANTAGES.name]
+        for row in np.flatnonzero(is_set).tolist():  # its distinct values, so that a near-copy may be longer
+            add(row, np.unique(values[offsets[row] : offsets[row + 1]] + 0.0).tobytes())
+    if chunk.images:
+        for row in np.flatnonzero(np.diff(chunk.images.offsets)).tolist():
+            add(row, b"".join(image.digest for image in chunk.images.row(row)))
+    return hashes
+
+
+def _set_values(column: pa.Array) -> Iterator[tuple[int, Any]]:
+    return zip(np.flatnonzero(is_valid(column)).tolist(), column.drop_null().to_pylist(), strict=True)

@@ -31,7 +31,7 @@ Location = str | os.PathLike[str]
 MAX_KEPT_SCOPES = 16
 
 
-class Inputs(Mixture):
+class JoinedInputs(Mixture):
     """Datasets end to end."""
 
     def __init__(self, data: Any, mixed_templates: bool = False) -> None:

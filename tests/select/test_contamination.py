@@ -57,6 +57,17 @@ def test_thirteen_words_of_a_prompt_are_overlap_and_the_templates_words_are_not(
     assert dropped(tmp_path, tokenizer, train, [ask(question, answer)]) == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3_1"])
+def test_a_short_prompt_that_has_only_its_tokens_is_matched_whole(tmp_path, template):
+    tokenizer, test = real_template(template), [ask(words(n, 6)) for n in range(6)] + [ask(words("long"))]
+    train = [ask(words(0, 6)), ask(words(0, 5)), *[ask(words("long"))] * 5]
+    assert dropped(tmp_path, tokenizer, train, test) == [0, 2, 3, 4, 5, 6]
+    report = select_dataset(
+        tmp_path / "train", tmp_path / "counted", decontaminate=tmp_path / "test0", tokenizer=tokenizer
+    )
+    assert report.short_prompts == 0
+
+
 @pytest.mark.parametrize(("in_train", "in_test", "is_overlap"), [(1, 1, True), (6, 1, False), (1, 6, False)])
 def test_a_system_prompt_is_no_overlap_if_many_samples_have_it(tmp_path, in_train, in_test, is_overlap):
     system = words("system")
@@ -87,7 +98,7 @@ def test_datasets_need_a_tokenizer_but_not_the_same_one(tmp_path, smollm):
     with pytest.raises(ConfigError, match="does not record its tokenizer"):
         select_dataset(train, tmp_path / "out", decontaminate=test)
     report = select_dataset(train, tmp_path / "out", decontaminate=test, tokenizer=other)
-    assert (open_dataset(tmp_path / "out"), report.short_prompts) == (train[1:], 1)
+    assert (open_dataset(tmp_path / "out"), report.short_prompts) == (train[1:], 0)
 
 
 def test_real_questions_are_dropped_as_by_a_loop_over_their_words(tmp_path, smollm, corpus):

@@ -24,7 +24,8 @@ def stored(folder, parts):
     groups = []
     for write, (seed, count) in enumerate(parts):
         samples = random_samples(seed, count, rollouts=True)
-        samples = [dataclasses.replace(s, metadata={"n": len(groups) + n}) for n, s in enumerate(samples)]
+        numbered = enumerate(samples, len(groups))  # no two are copies, which a split would keep together
+        samples = [dataclasses.replace(s, tokens=[n, *s.tokens[1:]], metadata={"n": n}) for n, s in numbered]
         groups += [(write, s.group_id or s.metadata["n"]) for s in samples]
         options = {"channels": USER_CHANNELS, "mode": "append", "origin": ORIGIN, "shard_bytes": 2000}
         dataset = write_dataset(folder / "data", samples, **options)
@@ -189,7 +190,7 @@ def test_dedup_keeps_the_first_of_equal_conversations_and_groups(tmp_path):
         *turns("backwards", 6, 5),
     ]
     repeated = [
-        Sample([1, 2, 3], 3, loss_mask=[0, 1, 1], reward=2, metadata="other"),
+        Sample([1, 2, 3], 3, loss_mask=[0, 1, 1], loss_weights=[1, 2, 3], metadata="other"),
         *pair("a", (3, 0), (2, 1)),
         *turns("s", 5, 6),
     ]
@@ -302,7 +303,7 @@ def test_the_commands_report_what_they_did(tmp_path, run):
     report = json.loads(run("select", tmp_path / "data", "--out", tmp_path / "b", "--sample", "50%", "--json")[1])
     assert report["written"]["samples"] == report["removed"]["sample"]["samples"] == 5
     assert run("split", tmp_path / "data", "--out", tmp_path / "c", "--test", "2")[0] == 0
-    assert [len(open_dataset(tmp_path / "c" / name)) for name in ("train", "test")] == [8, 2]
+    assert [len(open_dataset(tmp_path / "c" / name)) for name in ("train", "test")] == [6, 4]  # with their copies
 
 
 def test_a_name_is_found_in_any_letter_case_unless_that_is_ambiguous(tmp_path):

@@ -1,4 +1,4 @@
-"""Reading samples back as text: all of it for training data, and the prompts' own words for a test set."""
+"""Decoding samples that have no records: all the text of training data, and the prompts of a test set."""
 
 import datetime
 import re
@@ -18,22 +18,21 @@ from datastream.sample.chunk import Chunk
 from datastream.sample.origin import Origin
 from datastream.sample.targets import target_positions
 
-_TOKENS_AT_ONCE = 1 << 19
 _PROBE = "zqxprobe"
 _TOOLS = [{"type": "function", "function": {"name": _PROBE, "description": _PROBE, "parameters": {"type": "object"}}}]
 
 
-class Decoders:
+class TokenDecoders:
     """Finds the tokenizer of each dataset. `tokenizer` is one or its name, for those that name none or the same."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._given = None
-        self._known: dict[str, Decoder] = {}
+        self._known: dict[str, TokenDecoder] = {}
         if tokenizer is not None:
-            self._given = Decoder(as_tokenizer(tokenizer))
+            self._given = TokenDecoder(as_tokenizer(tokenizer))
             self._known[vocabulary_sha256(self._given.tokenizer)] = self._given
 
-    def of(self, name: str, origin: Origin | None) -> "Decoder":
+    def of(self, name: str, origin: Origin | None) -> "TokenDecoder":
         if origin is None:
             if self._given is None:
                 raise ConfigError(
@@ -50,19 +49,20 @@ class Decoders:
                     f"the vocabulary of {origin.tokenizer} is no longer the one that made {name}. "
                     "Pass the right one with --tokenizer NAME."
                 )
-            self._known[origin.tokenizer_sha256] = Decoder(tokenizer)
+            self._known[origin.tokenizer_sha256] = TokenDecoder(tokenizer)
         return self._known[origin.tokenizer_sha256]
 
 
-class Decoder:
+class TokenDecoder:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer, self._backend = tokenizer, tokenizer.backend_tokenizer
         added = self._backend.get_added_tokens_decoder()
         self._controls = {number: token.content for number, token in added.items() if token.special}
+        self._added = [token.content for token in added.values() if not token.special]
         self._line_end = self._backend.encode("\n", add_special_tokens=False).ids[-1:]
 
-    def texts(self, chunk: Chunk) -> Iterator[tuple[int, list[str]]]:
-        """Yield the samples' texts in blocks, each with its first row. A control token becomes a line's end.
+    def texts(self, chunk: Chunk) -> list[str]:
+        """Return the samples' texts. A control token becomes a line's end.
 
         So does an image, between whose tiles some models have words.
         """
@@ -71,13 +71,9 @@ class Decoder:
             tokens = tokens.copy()
             for row, start, stop in zip(*chunk.images.spans(), strict=True):
                 tokens[offsets[row] + start : offsets[row] + stop] = self._line_end[0]
-        cuts = np.unique(offsets.searchsorted([*range(offsets[0], offsets[-1], _TOKENS_AT_ONCE), offsets[-1]]))
-        for first, stop in pairwise(cuts.tolist()):
-            block = tokens[offsets[first] : offsets[stop]]
-            if self._line_end:
-                block = np.where(np.isin(block, list(self._controls)), self._line_end[0], block)
-            ids, bounds = block.tolist(), (offsets[first : stop + 1] - offsets[first]).tolist()
-            yield first, self._backend.decode_batch([ids[start:end] for start, end in pairwise(bounds)])
+        if self._line_end:
+            tokens = np.where(np.isin(tokens, list(self._controls)), self._line_end[0], tokens)
+        return list(self._backend.decode_batch([tokens[start:stop].tolist() for start, stop in pairwise(offsets)]))
 
     def prompts(self, chunks: Iterator[Chunk], origin: Origin | None) -> Iterator[tuple[list[str], bool]]:
         """Yield each sample's untrained messages, and whether the first is a system prompt. Plain text is one message.
@@ -106,6 +102,7 @@ class Decoder:
                     texts.update(self._backend.decode(sample.tokens.tolist(), skip_special_tokens=False).split(_PROBE))
         # A prompt ends where the answer's text starts, and resumes after the answer's last token.
         controls = any_of(self._controls.values()).pattern
+        texts |= set(self._added)  # such as <think>, at which a prompt may end too
         texts |= {re.sub(f"^\\s*(?:{controls})", "", text) for text in texts}
         own = any_of({text.strip() for text in texts if re.search(r"\w", text) and not text.strip().isalnum()}).pattern
         return re.compile(rf"{own}|(?:{controls})(?:\w+\n)?")
