@@ -10,7 +10,6 @@ from datastream.sample.index import IMAGE_INDEX_SCHEMA, INDEX_SCHEMA
 from datastream.sample.schema import SchemaMetadata, sample_schema
 from datastream.store.manifest import Manifest
 from datastream.store.record_files import KEYS_SCHEMA, RECORDS_SCHEMA
-from datastream.wire.queue.events import Event
 
 FOLDER = Path(__file__).parent.parent / "schemas"
 
@@ -41,7 +40,7 @@ def arrow_schemas():
 
 
 def text_files():
-    kinds = {"manifest": Manifest, "sample-metadata": SchemaMetadata, "queue-event": Event}
+    kinds = {"manifest": Manifest, "sample-metadata": SchemaMetadata}
     files = {f"{name}.schema.json": json_schema(kind) for name, kind in kinds.items()}
     for name, schema in arrow_schemas().items():
         lines = (f"{field.name}: {field.type}{'' if field.nullable else ' not null'}\n" for field in schema)

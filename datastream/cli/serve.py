@@ -35,12 +35,23 @@ def serve(
             "[default: no limit]"
         ),
     ] = None,
+    group_timeout: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help="How long a group waits for its rollouts and scores. It then goes on with those that are finished, "
+            "or is dropped if they are fewer than two.  [default: no limit]",
+        ),
+    ] = None,
     max_waiting: Annotated[
-        int, typer.Option(help="Make workers wait while the queue holds this many rollouts.")
+        int, typer.Option(help="Make a source's workers wait while this many of its rollouts do.")
     ] = 65_536,
     max_put_bytes: Annotated[
         int, typer.Option(help="The most bytes that a worker may send at once, after decompression.")
     ] = 1 << 30,
+    mixed_templates: Annotated[
+        bool, typer.Option("--mixed-templates", help="Take samples that were converted with different chat templates.")
+    ] = False,
     dataset: Annotated[bool, typer.Option(help="Also keep all that arrives as a dataset in DIR.")] = True,
 ) -> None:
     """Start a queue that carries rollouts from your workers to the trainer and keeps them on disk. Print its URL."""
@@ -57,8 +68,10 @@ def serve(
             tls_key=tls_key,
             insecure=insecure,
             max_staleness=max_staleness,
+            group_timeout=group_timeout,
             max_waiting=max_waiting,
             max_put_bytes=max_put_bytes,
+            mixed_templates=mixed_templates,
             dataset=dataset,
         ) as server,
         suppress(KeyboardInterrupt),

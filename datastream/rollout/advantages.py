@@ -1,20 +1,19 @@
 """Group-relative advantages, and the filter for samples whose advantages are all zero."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from datastream.errors import SampleError
-from datastream.rollout.groups import Rollout, find_groups
-from datastream.sample.channel import ADVANTAGES, LOSS_MASK, Channel
+from datastream.rollout.groups import UNFINISHED_STATUSES, EndedRollout, Rollout, find_groups
+from datastream.sample.channel import ADVANTAGES, LOSS_MASK, merge_channels
+from datastream.sample.chunk import Chunk, Column
 from datastream.sample.records import UNTRAINED_STATUSES, reward_value
 from datastream.sample.sample import Sample
-from datastream.sample.samples import Samples, SampleSequence, with_records
+from datastream.sample.samples import Samples, SampleSequence, with_column, with_records
 from datastream.sample.scopes import own_chunks
 from datastream.sample.values import naming_sample
-from datastream.store.mixture import index_of
 
 _FLOAT64_ROUNDING = 1e-12
 _FLOAT32_ROUNDING = 2.0**-22
@@ -25,8 +24,8 @@ def group_advantages(
 ) -> Samples:
     """Return the samples with `advantages`: their rollout's reward less its group's mean, wherever the mask is 1.
 
-    A rollout counts once, with the status of its last sample and the last reward that it has. An aborted or failed
-    one stays out of the baseline, and none of its samples is trained. A sample with neither a group nor a reward is
+    A rollout counts once, with the status of its last sample and the last reward that it has. An aborted, failed or
+    pending one stays out of the baseline, and its advantages are zero. A sample with neither a group nor a reward is
     supervised data, and is left as it is.
 
     Args:
@@ -36,25 +35,73 @@ def group_advantages(
         overwrite: Also replaces the advantages that a sample already has.
     """
     samples = Samples(samples)
-    advantages, masks = _rows(samples, ADVANTAGES), _rows(samples, LOSS_MASK)
-    wanted = [overwrite or given is None for given in advantages]
-    lengths, statuses = _records(samples, "response_length"), _records(samples, "status")
-    for group in find_groups(samples):
+    wanted = [True] * len(samples) if overwrite else _lacks_advantages(samples)
+    values: list[float | None] = [None] * len(samples)
+    statuses = [status for chunk in own_chunks(samples) for status in chunk.batch["status"].to_pylist()]
+    groups = find_groups(samples)
+    _check_not_scattered(groups, wanted)
+    for group in groups:
         if any(wanted[row] for rollout in group for row in rollout.rows):
             for row, value in _advantage_by_row(group, wanted, normalize, reward_key).items():
-                if wanted[row]:
-                    mask = masks[row]
-                    advantages[row] = np.full(lengths[row], value) if mask is None else np.where(mask, value, 0)
+                values[row] = value
         for rollout in group:
-            for row in rollout.rows if rollout.status in UNTRAINED_STATUSES else ():
-                statuses[row] = rollout.status
-    return with_records(samples, status=statuses).with_channel(ADVANTAGES, advantages)
+            if rollout.status in UNTRAINED_STATUSES:
+                for row in rollout.rows:
+                    statuses[row] = rollout.status
+    return with_advantages(with_records(samples, status=statuses), values, overwrite=overwrite)
+
+
+def rollout_advantages(group: Sequence[EndedRollout], normalize: bool, reward_key: str | None) -> list[float]:
+    """Return the advantage of each rollout of one group, or raise a `SampleError` if one lacks its reward."""
+    scored = [place for place, rollout in enumerate(group) if rollout.status not in UNFINISHED_STATUSES]
+    values = np.zeros(len(group))
+    if scored:
+        values[scored] = _centred(
+            np.array([reward_value(group[place].reward, reward_key) for place in scored]), normalize
+        )
+    return list(values.tolist())
+
+
+def with_advantages(samples: Samples, values: Sequence[float | None], *, overwrite: bool = False) -> Samples:
+    """Return the samples with one value each as their advantages, wherever the mask is 1. None changes nothing."""
+    channels, batches = merge_channels(samples.channels, [ADVANTAGES]), []
+    for chunk, start in zip(own_chunks(samples), samples.chunk_starts.tolist(), strict=False):
+        own = np.array(values[start : start + len(chunk)], np.float64)  # None becomes NaN
+        too_large = np.abs(own) > np.finfo(np.float32).max
+        if too_large.any():
+            raise SampleError(
+                f"sample {start + too_large.argmax()}: its advantage is too large for float32. Scale the rewards down."
+            )
+        batches.append(with_column(chunk.batch, channels, ADVANTAGES, _advantage_column(chunk, own, overwrite)))
+    indices = np.arange(len(samples))
+    scopes, records = samples.scopes(indices), samples.record_refs(indices)
+    return Samples.from_checked(batches, channels, scopes, samples.facts, samples.scope_names, records)
+
+
+def _advantage_column(chunk: Chunk, values: NDArray[np.float64], overwrite: bool) -> Column:
+    given, mask = chunk.columns.get(ADVANTAGES.name), chunk.columns.get(LOSS_MASK.name)
+    lengths, is_set = chunk.response_lengths, ~np.isnan(values)
+    tokens = np.repeat(values.astype(np.float32), lengths)
+    if mask is not None:
+        is_masked = np.zeros(len(tokens), bool)
+        is_masked[np.repeat(mask.is_set, lengths)] = mask.values[mask.offsets[0] : mask.offsets[-1]] == 0
+        tokens[is_masked] = 0
+    if given is not None:
+        is_kept = given.is_set & ~is_set if overwrite else given.is_set
+        old = given.values[given.offsets[0] : given.offsets[-1]]
+        tokens[np.repeat(is_kept, lengths)] = old[np.repeat(is_kept, np.diff(given.offsets))]
+        is_set |= is_kept
+    if not is_set.all():
+        tokens = tokens[np.repeat(is_set, lengths)]
+    return Column(np.append(0, np.cumsum(lengths * is_set)).astype(np.int32), tokens, is_set)
 
 
 def check_rewards(samples: SampleSequence, reward_key: str | None) -> None:
     """Refuse samples that have no advantages, unless `group_advantages` can give every one of them its own."""
     wanted = [True] * len(samples)
-    for group in find_groups(samples):
+    groups = find_groups(samples)
+    _check_not_scattered(groups, wanted)
+    for group in groups:
         if not _advantage_by_row(group, wanted, False, reward_key):
             raise SampleError(
                 f"sample {group[0].rows[0]}: the loss needs the channel advantages, but no sample sets it, and this "
@@ -69,36 +116,45 @@ def filter_zero_advantages(samples: Iterable[Sample]) -> Samples:
     as it is, use `DataStream(filter_zero_advantages=True)` instead.
     """
     samples = Samples(samples)
-    return samples.take(np.flatnonzero(index_of(samples).zero_advantages == 0))
+    return samples.take(np.flatnonzero(samples.sample_index.zero_advantages == 0))
 
 
-def _records(samples: Samples, name: str) -> list[Any]:
-    return [value for chunk in own_chunks(samples) for value in chunk.batch[name].to_pylist()]
+def _check_not_scattered(groups: list[list[Rollout]], wanted: list[bool]) -> None:
+    """Refuse rollouts that look like one group which was written or sent a rollout at a time."""
+    alone: dict[tuple[str | None, str], int] = {}
+    for rollout, *others in groups:
+        row = rollout.rows[0]
+        if others or rollout.group_id is None or rollout.reward is None or not wanted[row]:
+            continue
+        first = alone.setdefault((rollout.tenant, rollout.group_id), row)
+        if first != row:
+            raise SampleError(
+                f"samples {first} and {row} both have the group_id {rollout.group_id!r:.80}, but come from different "
+                "writes, puts or Samples. So each is a group of one rollout, whose advantage is zero. If equal ids "
+                "are meant to be one group, use Samples(samples).regroup()."
+            )
 
 
-def _rows(samples: Samples, channel: Channel) -> list[NDArray[Any] | None]:
-    if channel.name not in samples.schema.names:
-        return [None] * len(samples)
-    return [chunk.columns[channel.name].row(row) for chunk in own_chunks(samples) for row in range(len(chunk))]
+def _lacks_advantages(samples: Samples) -> list[bool]:
+    if ADVANTAGES.name not in samples.schema.names:
+        return [True] * len(samples)
+    return [not is_set for chunk in own_chunks(samples) for is_set in chunk.columns[ADVANTAGES.name].is_set.tolist()]
 
 
 def _advantage_by_row(group: list[Rollout], wanted: list[bool], normalize: bool, key: str | None) -> dict[int, float]:
-    values: dict[int, float] = {}
-    scored, rewards = [], []
+    compared = []
     for rollout in group:
         with naming_sample(rollout.rows[-1]):
-            if rollout.status in UNTRAINED_STATUSES:
-                values |= dict.fromkeys(rollout.rows, 0.0)
+            if rollout.status in UNFINISHED_STATUSES:
+                compared.append(rollout)
             elif rollout.group_id is None:
                 if rollout.reward is not None:
                     raise SampleError("it has a reward but no group_id. Give the answers to one prompt the same id.")
             elif rollout.reward is not None or any(wanted[row] for row in rollout.rows):
-                scored.append(rollout)
-                rewards.append(reward_value(rollout.reward, key))
-    if scored:
-        for rollout, value in zip(scored, _centred(np.array(rewards), normalize).tolist(), strict=True):
-            values |= dict.fromkeys(rollout.rows, value)
-    return values
+                reward_value(rollout.reward, key)  # refuses it here, where the sample is named
+                compared.append(rollout)
+    values = rollout_advantages(compared, normalize, key)
+    return {row: value for rollout, value in zip(compared, values, strict=True) for row in rollout.rows}
 
 
 def _centred(rewards: NDArray[np.float64], normalize: bool) -> NDArray[np.float64]:

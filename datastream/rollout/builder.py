@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from datastream.errors import SampleError
-from datastream.rollout.episode import Episode
+from datastream.rollout.episode import TurnJoiner
 from datastream.sample.channel import BUILT_IN, TOKENS, Channel, merge_channels
 from datastream.sample.images.encoded import checked_images
 from datastream.sample.records import AdapterRef, Status
@@ -31,7 +31,7 @@ class RolloutBuilder:
         channels: Iterable[Channel] = (),
     ) -> None:
         self._records: dict[str, Any] = {"group_id": group_id, "rollout_id": rollout_id, "adapter": adapter}
-        self._episode = Episode(merge_channels(BUILT_IN.values(), channels))
+        self._episode = TurnJoiner(merge_channels(BUILT_IN.values(), channels))
         # The context is the start of a buffer that is only written to past its end, so turns can share it.
         self._buffer: NDArray[np.int32] = np.empty(0, np.int32)
         self._length = 0
@@ -98,7 +98,8 @@ class RolloutBuilder:
 
     def _followed_by(self, tokens: NDArray[np.int32]) -> NDArray[np.int32]:
         """Return the context and then `tokens`, which do not count as part of it yet."""
-        if (stop := self._length + len(tokens)) > len(self._buffer):
+        stop = self._length + len(tokens)
+        if stop > len(self._buffer):
             self._buffer = np.concatenate([self._buffer[: self._length], np.empty(stop + len(tokens), np.int32)])
         self._buffer[self._length : stop] = tokens
         return self._buffer[:stop]

@@ -20,7 +20,7 @@ Tokens = NDArray[np.int32]
 _ENDING = 64
 
 
-class _Turn(NamedTuple):
+class _MergedTurn(NamedTuple):
     """What a merged sample needs of one turn. Each channel's values end at the turn's last token."""
 
     prompt_length: int
@@ -38,7 +38,7 @@ class _Chain:
     images: list[bytes]
 
     def __init__(self) -> None:
-        self.turns: list[_Turn] = []
+        self.turns: list[_MergedTurn] = []
         self.given: frozenset[str] = frozenset()
         """The channels without a default that some turn sets."""
         self.is_trained = False
@@ -48,7 +48,7 @@ class _Chain:
         return (given <= self.given or not self.is_trained) and (self.given <= given or not is_trained)
 
 
-class Episode:
+class TurnJoiner:
     def __init__(self, channels: Iterable[Channel]) -> None:
         self._channels = {channel.name: channel for channel in channels}
         self._chains: dict[_Chain, None] = {}  # in the order of their last turns
@@ -63,13 +63,14 @@ class Episode:
         prompt_length, is_trained = len(tokens) - turn.response_length, bool(sample_targets(turn).any())
         continued = (c for c in self._continued_by(tokens[:prompt_length]) if c.images == images[: len(c.images)])
         fitting = (chain for chain in continued if chain.can_take(given, is_trained))
-        if (chain := next(fitting, None)) is None:
+        chain = next(fitting, None)
+        if chain is None:
             chain = _Chain()
         else:
             self._close(chain)
             new = len(tokens) - len(chain.tokens) + 1
             values = {name: own[-new:].copy() for name, own in values.items()}
-        chain.turns.append(_Turn(prompt_length, len(tokens), values, turn.weight_versions, turn.metadata))
+        chain.turns.append(_MergedTurn(prompt_length, len(tokens), values, turn.weight_versions, turn.metadata))
         chain.tokens, chain.images, chain.last, self._chains[chain] = tokens, images, turn, None
         chain.given, chain.is_trained = chain.given | given, chain.is_trained or is_trained
         if turn.status == "completed":
@@ -78,7 +79,8 @@ class Episode:
     def _with_cast_channels(self, turn: Sample, length: int) -> Sample:
         cast = {}
         for name, values in turn.channels.items():
-            if (channel := self._channels.get(name)) is None:
+            channel = self._channels.get(name)
+            if channel is None:
                 raise SampleError(f"channel {name} is not declared. Pass channels=[Channel({name!r}, dtype)].")
             cast[name] = cast_values(channel, values, covered_length(channel, length, turn.response_length))
         return replace(turn, channels=cast) if cast else turn
@@ -118,7 +120,7 @@ class Episode:
             for chain in self._chains
         ]
 
-    def _merged(self, turns: list[_Turn]) -> dict[str, Any]:
+    def _merged(self, turns: list[_MergedTurn]) -> dict[str, Any]:
         if len(turns) == 1:
             return {}
         used = {LOSS_MASK.name}.union(*(turn.values for turn in turns))
@@ -135,14 +137,15 @@ class Episode:
         }
 
 
-def _merged_values(turns: list[_Turn], channel: Channel) -> NDArray[Any]:
+def _merged_values(turns: list[_MergedTurn], channel: Channel) -> NDArray[Any]:
     # turn 1  p p r r            weights      a b
     # turn 2  p p r r o o r      weights              c    ->    a b 0 0 c
     merged = np.full((turns[-1].length, *channel.shape), channel.fill, channel.dtype)
     start = 0
     for turn in turns:
         start = max(start, turn.prompt_length if channel.span == "response" else 0)
-        if (values := turn.values.get(channel.name)) is not None:
+        values = turn.values.get(channel.name)
+        if values is not None:
             merged[start : turn.length] = values[len(values) - (turn.length - start) :]
         elif channel.default is not None:
             merged[start : turn.length] = channel.default

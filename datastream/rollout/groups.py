@@ -1,22 +1,31 @@
 """Which samples form a rollout, and which rollouts a group."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Protocol
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from datastream.sample.ids import ID_COLUMNS, Grouping, Ids
 from datastream.sample.records import AdapterRef
 from datastream.sample.sample import Sample
-from datastream.sample.samples import Samples, SampleSequence
+from datastream.sample.samples import SampleSequence
 from datastream.sample.schema import RECORD_FIELDS
 from datastream.sample.scopes import all_scopes, own_chunks
+
+UNFINISHED_STATUSES = ("aborted", "failed", "pending")
+"""A rollout with one of these has no reward to go by, whatever number it carries."""
+
+
+class EndedRollout(Protocol):
+    @property
+    def reward(self) -> float | dict[str, float] | None: ...
+    @property
+    def status(self) -> str: ...
 
 
 @dataclass
@@ -34,9 +43,12 @@ def grouping_of(samples: Iterable[Sample]) -> Grouping:
     """Return each sample's rollout and group. Code that groups rows compares these numbers, and never ids."""
     if isinstance(samples, SampleSequence):
         return Ids(chunk.batch for chunk in own_chunks(samples)).grouping(all_scopes(samples))
-    rows = [vars(sample) | {"adapter": sample.adapter and vars(sample.adapter)} for sample in samples]
+    rows, scopes, numbers = [], [], dict[str | None, int]()
+    for sample in samples:
+        rows.append(vars(sample) | {"adapter": sample.adapter and vars(sample.adapter)})
+        scopes.append(numbers.setdefault(sample.scope, len(numbers)))
     schema = pa.schema(field for field in RECORD_FIELDS if field.name in (*ID_COLUMNS, "adapter"))
-    return Ids([pa.RecordBatch.from_pylist(rows, schema)]).grouping()
+    return Ids([pa.RecordBatch.from_pylist(rows, schema)]).grouping(np.array(scopes, np.int64))
 
 
 def find_groups(samples: SampleSequence) -> list[list[Rollout]]:
@@ -61,35 +73,41 @@ def find_groups(samples: SampleSequence) -> list[list[Rollout]]:
 
 
 class Outcomes(msgspec.Struct):
-    """How some rollouts ended. Each counts once, with its last reward and its last status."""
+    """How some rollouts ended. Each counts once, and one that has not finished well has no part in the rewards."""
 
     truncated_fraction: float
+    failed_fraction: float
+    """The share that was aborted, has failed or is pending."""
     rewards: list[tuple[str | None, float, Annotated[int, msgspec.Meta(ge=1)]]]
     """The name, the mean and the count of each part of the rewards. Rewards that are one number have no name."""
 
     @classmethod
-    def of(cls, samples: Samples) -> "Outcomes":
-        table, rollout = samples.table, grouping_of(samples).rollout
+    def of(cls, samples: SampleSequence) -> "Outcomes":
+        return cls.of_rollouts([rollout for group in find_groups(samples) for rollout in group])
 
-        def last_rows(among: NDArray[np.bool_]) -> NDArray[np.int64]:
-            rows = np.flatnonzero(among)[::-1]
-            return rows[np.unique(rollout[rows], return_index=True)[1]]
-
-        scored = last_rows(table["reward"].is_valid().to_numpy() | table["reward_parts"].is_valid().to_numpy())
-        by_name: dict[str | None, list[float]] = {None: table["reward"].take(scored).drop_null().to_pylist()}
-        for part in pc.list_flatten(table["reward_parts"].take(scored)).to_pylist():
-            by_name.setdefault(part["name"], []).append(part["value"])
-        statuses = table["status"].take(last_rows(np.ones(len(rollout), bool)))
+    @classmethod
+    def of_rollouts(cls, rollouts: Sequence[EndedRollout]) -> "Outcomes":
+        by_name: defaultdict[str | None, list[float]] = defaultdict(list)
+        finished = [rollout for rollout in rollouts if rollout.status not in UNFINISHED_STATUSES]
+        for rollout in finished:
+            if isinstance(rollout.reward, dict):
+                for name, value in rollout.reward.items():
+                    by_name[name].append(value)
+            elif rollout.reward is not None:
+                by_name[None].append(rollout.reward)
+        count = max(len(rollouts), 1)
         return cls(
-            float(pc.equal(statuses, "truncated").to_numpy().mean()),
+            sum(rollout.status == "truncated" for rollout in finished) / count,
+            (len(rollouts) - len(finished)) / count,
             # Each is divided first, so that no sum overflows.
-            [(name, math.fsum(v / len(own) for v in own), len(own)) for name, own in by_name.items() if own],
+            [(name, math.fsum(value / len(own) for value in own), len(own)) for name, own in by_name.items()],
         )
 
     def measures(self, reward_key: str | None = None) -> dict[str, float]:
-        """Return `truncated_fraction`, the mean `reward`, and `reward/NAME` for each part."""
+        """Return the mean `reward`, `reward/NAME` for each part, `truncated_fraction` and `failed_fraction`."""
         measures = {f"reward/{name}": mean for name, mean, _ in self.rewards if name is not None}
-        if chosen := [(mean, count) for name, mean, count in self.rewards if name in (None, reward_key)]:
+        chosen = [(mean, count) for name, mean, count in self.rewards if name in (None, reward_key)]
+        if chosen:
             total = sum(count for _, count in chosen)
             measures["reward"] = sum(mean * (count / total) for mean, count in chosen)
-        return measures | {"truncated_fraction": self.truncated_fraction}
+        return measures | {"truncated_fraction": self.truncated_fraction, "failed_fraction": self.failed_fraction}

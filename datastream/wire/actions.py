@@ -1,119 +1,152 @@
 """What a server can be asked, and its answer to each."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeAlias
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from datastream.errors import FormatError, QueueError, WireError
+from datastream.sample.ids import Numbers
 from datastream.wire import protocol
-from datastream.wire.protocol import Request, RowsRequest, StepRequest, parse
+from datastream.wire.protocol import PutsRequest, Request, RowsRequest, StepRequest, parse
+from datastream.wire.queue import reports
 from datastream.wire.queue.archive import Archive
-from datastream.wire.queue.held import HeldStep
 from datastream.wire.queue.intake import Intake
-from datastream.wire.queue.reading import describe_rows
+from datastream.wire.queue.reading import GroupRows, describe_group
 from datastream.wire.queue.replies import Replies
-from datastream.wire.queue.state import State
-from datastream.wire.queue.steps import Steps
+from datastream.wire.queue.state import QueueLimits, QueueState
+from datastream.wire.queue.steps import StepKeeper
 
-Part: TypeAlias = bytes | memoryview | pa.Buffer
+ReplyPart: TypeAlias = bytes | memoryview | pa.Buffer
 
 ACTIONS = {
-    "put": "Store whole groups, once for each key.",
+    "put": "Store whole groups or single rollouts, once for each key.",
+    "put_many": "Store several puts at once.",
+    "score": "Give pending rollouts their rewards.",
     "step": "Return the samples of a step, as wire bytes.",
-    "puts": "Return the samples of a step, as the puts that brought them.",
     "index": "Return the index of a step.",
     "rows": "Return some samples of a step.",
-    "describe": "Name the put and the group of a sample of a step.",
+    "describe": "Name the put and the group of some samples of a step.",
     "set_aside": "Take the groups of some samples out of a step.",
+    "advantages": "Record the advantages with which a step was trained.",
     "release": "Forget a step and the earlier ones.",
     "claim": "Make a queue serve a run.",
+    "finish": "Tell a queue's workers that its run has ended.",
     "remove": "Forget a queue.",
     "counters": "Return the counts of one queue.",
     "status": "Return the counts, rates and staleness of every queue.",
     "flush": "Bring the dataset up to date.",
 }
 
+_json = msgspec.json.encode
+
 
 class Actions:
-    def __init__(self, state: State, *, max_staleness: int | None, max_waiting: int, max_put_bytes: int) -> None:
-        self._state, self._replies, self.archive = state, Replies(state), Archive(state)
-        self._steps = Steps(state, max_staleness=max_staleness, max_waiting=max_waiting)
-        self._intake = Intake(
-            state, max_waiting=max_waiting, max_put_bytes=max_put_bytes, needs_versions=max_staleness is not None
-        )
+    def __init__(self, state: QueueState, limits: QueueLimits) -> None:
+        self._state, self._limits = state, limits
+        self._steps, self._replies = StepKeeper(state, limits), Replies(state.files)
+        self.intake, self.archive = Intake(state, limits), Archive(state)
 
-    def answer(self, action: str, line: bytes, content: memoryview, waited: Callable[[], float]) -> Iterator[Part]:
+    def answer(self, action: str, line: bytes, content: memoryview, waited: Callable[[], float]) -> Iterator[ReplyPart]:
         """Yield the parts of the reply. `waited` gives the request's age in seconds, or raises if it is called off."""
-        state, steps, json = self._state, self._steps, msgspec.json.encode
+        state, steps = self._state, self._steps
         match action:
             case "put":
                 put = parse(line, protocol.PutRequest)
-                yield json(self._intake.put(content, put.key, lambda: put.wait - waited()))
-            case "step" | "puts" | "index":
-                step = parse(line, StepRequest)
-                yield from self._read(lambda: steps.step(step, lambda: step.wait - waited()), action, content)
-            case "rows" | "describe":
-                rows = parse(line, RowsRequest)
-                yield from self._read(lambda: steps.held(rows), action, content)
+                options = protocol.PutOptions(put.key, None, put.group_size, put.source, put.evaluation)
+                self.intake.put(PutsRequest(puts=[options]), content, lambda: put.wait - waited())
+                yield _json(True)
+            case "put_many":
+                puts = parse(line, PutsRequest)
+                yield _json(self.intake.put(puts, content, lambda: puts.wait - waited()))
+            case "score":
+                yield _json(self.intake.score(parse(line, protocol.ScoresRequest)))
+            case "step" | "index":
+                yield from self._step(action, parse(line, StepRequest), waited)
+            case "rows":
+                yield from self._rows(parse(line, RowsRequest), content)
+            case "describe":
+                yield _json(self._describe(parse(line, RowsRequest), content))
             case "set_aside":
-                request = parse(line, protocol.SetAsideRequest)
-                with state.changed:
-                    try:
-                        held = steps.held(request)
-                    except protocol.StepChangedError:
-                        return  # the request is a repeat, or another rank was first
-                    steps.set_aside(held, _rows_in(content, held).tolist(), request.reason)
+                with suppress(protocol.StepChangedError):  # the request is a repeat, or another rank was first
+                    self._set_aside(parse(line, protocol.SetAsideRequest), content)
+            case "advantages":
+                if len(content) > self._limits.max_put_bytes:
+                    raise WireError(f"the advantages are over the limit of {self._limits.max_put_bytes} bytes.")
+                steps.record_advantages(parse(line, RowsRequest), content)
             case "release":
                 steps.release(parse(line, protocol.ReleaseRequest))
             case "claim":
                 steps.claim(parse(line, protocol.ClaimRequest))
+            case "finish":
+                steps.finish(parse(line, Request))
             case "remove":
                 steps.remove(parse(line, Request))
             case "counters":
-                with state.changed:
-                    reply = json(state.lane(parse(line, Request).tenant).counters)
-                yield reply
+                with state.transaction() as tables:
+                    counters = reports.counters(tables.lane(parse(line, Request).tenant))
+                yield _json(counters)
             case "status":
                 parse(line, Request)
-                with state.changed:
-                    reply = json([steps.status(tenant) for tenant in sorted(state.ledger.lanes, key=lambda t: t or "")])
-                yield reply
+                with state.transaction() as tables:
+                    queues = [
+                        reports.status(state, self._limits, lane, lane.last_step) for lane in tables.stored_lanes()
+                    ]
+                yield _json(queues)
             case "flush":
                 parse(line, Request)
+                self.intake.time_out_groups()
                 self.archive.flush()
             case _:
                 raise QueueError(f"there is no action {action!r:.80}. This server has {', '.join(ACTIONS)}.")
 
-    def _read(self, choose: Callable[[], HeldStep], action: str, content: memoryview) -> Iterator[Part]:
-        held, replies = choose(), self._replies
+    def _step(self, action: str, request: StepRequest, waited: Callable[[], float]) -> Iterator[ReplyPart]:
+        held = self._steps.step(request, lambda: request.wait - waited())
+        with self._reading(RowsRequest(tenant=request.tenant, step=request.step, step_id=held.formed.id)):
+            if action == "step":
+                yield from self._replies.whole(held)
+            else:
+                with self._state.transaction() as tables:
+                    report = reports.step_report(self._state, self._limits, tables, held)
+                yield _json(report) + b"\n"
+                yield self._replies.joined(held).index()
+
+    def _rows(self, request: RowsRequest, content: memoryview) -> Iterator[ReplyPart]:
+        self._steps.check_is_held(request)
+        step = self._replies.cached(request.step_id)
+        if step is None:
+            with self._reading(request):
+                step = self._replies.joined(self._steps.held(request))
+        yield from step.parts(_rows_in(content, step.size))
+
+    @contextmanager
+    def _reading(self, step: RowsRequest) -> Iterator[None]:
         try:
-            match action:
-                case "step":
-                    yield replies.joined(held).whole()
-                case "puts":
-                    yield msgspec.json.encode([len(pick.rows) for pick in held.picks])
-                    yield from replies.stored_parts(held)
-                case "index":
-                    status = self._steps.status(held.formed.tenant, held)
-                    yield msgspec.json.encode({"step_id": held.id, "status": status}) + b"\n"
-                    yield replies.joined(held).index()
-                case "rows":
-                    yield from replies.joined(held).parts(_rows_in(content, held))
-                case "describe":
-                    rows = _rows_in(content, held).tolist()
-                    yield msgspec.json.encode(describe_rows(self._state, held.picks, rows))
+            yield
         except FormatError:
-            choose()  # says so if the files are gone because the step was released meanwhile
+            self._steps.check_is_held(step)  # says so if the files are gone because the step was released meanwhile
             raise
 
+    def _describe(self, request: RowsRequest, content: memoryview) -> list[str]:
+        held = self._steps.held(request)
+        rows = GroupRows(held.groups)
+        places = _rows_in(content, len(rows)).tolist()
+        return [describe_group(held.groups[rows.group[place]], held.files, rows.member_at(place)) for place in places]
 
-def _rows_in(content: memoryview, held: HeldStep) -> NDArray[np.int64]:
-    if len(content) % 4 == 0 and len(content) <= 4 * held.size:
+    def _set_aside(self, request: protocol.SetAsideRequest, content: memoryview) -> None:
+        held = self._steps.held(request)
+        rows = GroupRows(held.groups)
+        groups = {held.groups[place].number for place in rows.group[_rows_in(content, len(rows))].tolist()}
+        if groups:
+            self._steps.set_aside(request, groups, request.reason)
+
+
+def _rows_in(content: memoryview, size: int) -> Numbers:
+    if len(content) % 4 == 0 and len(content) <= 4 * size:
         rows = np.frombuffer(content, "<i4").astype(np.int64)
-        if ((rows >= 0) & (rows < held.size)).all():
+        if ((rows >= 0) & (rows < size)).all():
             return rows
-    raise WireError(f"the rows must be up to {held.size} numbers of type int32, each from 0 to {held.size - 1}.")
+    raise WireError(f"the rows must be up to {size} numbers of type int32, each from 0 to {size - 1}.")

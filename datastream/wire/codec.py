@@ -11,14 +11,24 @@ import xxhash
 
 from datastream.errors import FormatError, SampleError, WireError, check_choice, check_count
 from datastream.sample.channel import Channel, merge_channels
+from datastream.sample.origin import Facts
 from datastream.sample.sample import Sample
-from datastream.sample.samples import Samples
+from datastream.sample.samples import Samples, SampleSequence
 from datastream.sample.schema import METADATA_KEY, declared_channels, image_processor_of, sample_schema
 from datastream.sample.validate import checked_chunk
 from datastream.store.flatbuffers import MalformedError
 from datastream.store.ipc import READ_OPTIONS
 from datastream.store.shards import cut_shards
-from datastream.wire.framing import CHECKSUM_DIGITS, CHECKSUM_KEY, MAX_BATCHES, corrupt, read_outline
+from datastream.wire.framing import (
+    CHECKSUM_DIGITS,
+    CHECKSUM_KEY,
+    MAX_BATCHES,
+    MAX_PROVENANCE_BYTES,
+    PROVENANCE_KEY,
+    corrupt,
+    read_outline,
+)
+from datastream.wire.provenance import WireProvenance, decode_provenance, encode_provenance, with_own_scopes
 
 Compression = Literal["zstd", "lz4"]
 
@@ -30,15 +40,35 @@ _BATCH_BYTES = 64 << 20
 
 
 def encode(samples: Iterable[Sample], *, compression: Compression | None = None) -> memoryview:
-    """Return the samples as one Arrow IPC stream, with the schema of a shard and a checksum.
+    """Return the samples as one Arrow IPC stream, with the schema of a shard, a checksum, their scopes and origin.
 
     Args:
         samples: `Sample` objects, or a `Samples`, which is needed if they have user channels or images.
         compression: `"zstd"` or `"lz4"`. Compressed bytes cannot be decoded without a copy.
     """
-    if compression is not None:
-        check_choice("compression", compression, get_args(Compression))
-    samples = samples if isinstance(samples, Samples) else Samples(samples)
+    if isinstance(samples, SampleSequence):
+        return _encoded(samples if isinstance(samples, Samples) else Samples(samples), compression, with_scopes=True)
+    listed = list(samples)
+    return _encoded(Samples(listed), compression, with_scopes=has_lineage(listed))
+
+
+def encode_as_one_scope(samples: Samples, compression: Compression | None = None) -> memoryview:
+    """Return wire bytes that decode as a new scope, as a put and a step do. Ids that would meet get a suffix."""
+    return _encoded(samples, compression, with_scopes=False)
+
+
+def has_lineage(samples: list[Sample]) -> bool:
+    """Tell whether any sample was not made by hand."""
+    return any(isinstance(sample, Sample) and sample.lineage for sample in samples)
+
+
+def _encoded(samples: Samples, compression: Compression | None, *, with_scopes: bool) -> memoryview:
+    check_compression(compression)
+    provenance = encode_provenance(samples, with_scopes=with_scopes)
+    if provenance is not None and len(provenance) > MAX_PROVENANCE_BYTES:
+        raise WireError(
+            f"the scopes and the origin take over {MAX_PROVENANCE_BYTES} bytes. Send fewer samples at a time."
+        )
     batches = [chunk.batch for chunk in samples.chunks()] or [pa.RecordBatch.from_pylist([], samples.schema)]
     _check_channel_limits(samples.channels)
     for first, batch in zip(samples.chunk_starts.tolist(), batches, strict=False):
@@ -47,25 +77,43 @@ def encode(samples: Iterable[Sample], *, compression: Compression | None = None)
         batches = [pa.concat_batches(batches)]
     elif len(batches) > MAX_BATCHES:
         batches = list(cut_shards(batches, samples.channels, _BATCH_BYTES))
+    return _sealed(batches, compression, provenance)
+
+
+def encode_batch(batch: pa.RecordBatch) -> memoryview:
+    """Return wire bytes with rows that were taken from other wire bytes, and so are within the limits."""
+    return _sealed([batch], None, None)
+
+
+def check_compression(compression: Compression | None) -> None:
+    if compression is not None:
+        check_choice("compression", compression, get_args(Compression))
+
+
+def _sealed(batches: list[pa.RecordBatch], compression: Compression | None, provenance: bytes | None) -> memoryview:
+    metadata = {CHECKSUM_KEY: b"0" * CHECKSUM_DIGITS}
+    if provenance is not None:
+        metadata[PROVENANCE_KEY] = provenance
+
+    def write(sink: pa.NativeFile) -> pa.NativeFile:
+        options = pa.ipc.IpcWriteOptions(compression=compression)
+        with pa.ipc.new_stream(sink, batches[0].schema, options=options) as writer:
+            writer.write_batch(batches[0], custom_metadata=metadata)
+            for batch in batches[1:]:
+                writer.write_batch(batch)
+        return sink
+
     if compression is None:
         # Measured first, since a growing buffer would copy everything again.
-        content = pa.allocate_buffer(_write(batches, pa.MockOutputStream(), None).size())
-        _write(batches, pa.FixedSizeBufferWriter(content), None)
+        content = pa.allocate_buffer(write(pa.MockOutputStream()).size())
+        write(pa.FixedSizeBufferWriter(content))
     else:
-        content = _write(batches, pa.BufferOutputStream(), compression).getvalue()
+        content = write(pa.BufferOutputStream()).getvalue()
     data = memoryview(content).cast("B")
     at = read_outline(data).checksum_at
     assert at is not None
     data[at : at + CHECKSUM_DIGITS] = _checksum(data, at)
     return data.toreadonly()
-
-
-def _write(batches: list[pa.RecordBatch], sink: pa.NativeFile, compression: Compression | None) -> pa.NativeFile:
-    with pa.ipc.new_stream(sink, batches[0].schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
-        writer.write_batch(batches[0], custom_metadata={CHECKSUM_KEY: b"0" * CHECKSUM_DIGITS})
-        for batch in batches[1:]:
-            writer.write_batch(batch)
-    return sink
 
 
 def _checksum(data: memoryview, at: int) -> bytes:
@@ -81,6 +129,20 @@ def decode(buffer: Any, *, max_bytes: int = DEFAULT_MAX_BYTES) -> Samples:
         buffer: Any bytes-like object. The samples are views of it, so do not write to it afterwards.
         max_bytes: The limit on its size, and on its size once decompressed.
     """
+    return with_own_scopes(*_decoded(buffer, max_bytes))
+
+
+def decode_as_one_scope(buffer: Any, max_bytes: int) -> Samples:
+    """Like `decode`, but return one new scope with the ids that the columns have."""
+    return _decoded(buffer, max_bytes)[0]
+
+
+def stored_facts(content: pa.Buffer) -> Facts:
+    """Return the facts of wire bytes that have been decoded before."""
+    return decode_provenance(read_outline(memoryview(content).cast("B")).provenance).facts
+
+
+def _decoded(buffer: Any, max_bytes: int) -> tuple[Samples, WireProvenance]:
     check_count("max_bytes", max_bytes)
     try:
         data = memoryview(buffer).cast("B")
@@ -88,14 +150,15 @@ def decode(buffer: Any, *, max_bytes: int = DEFAULT_MAX_BYTES) -> Samples:
         raise WireError(f"decode takes contiguous bytes, but it was given a {type(buffer).__name__}.") from None
     _check_size("has", len(data), max_bytes)
     try:
-        unpacked, at = read_outline(data)
+        unpacked, at, text = read_outline(data)
     except MalformedError as error:
         raise corrupt(error) from None
     _check_size("unpacks to", unpacked, max_bytes)
     if at is not None and data[at : at + CHECKSUM_DIGITS] != _checksum(data, at):
         raise corrupt("the checksum does not match")
     try:
-        return _read(pa.py_buffer(data))
+        provenance = decode_provenance(text)
+        return _read(pa.py_buffer(data), provenance.facts), provenance
     except (SampleError, FormatError) as error:
         raise WireError(str(error)) from None
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
@@ -113,7 +176,7 @@ def open_stream(content: pa.Buffer) -> pa.RecordBatchStreamReader:
     return pa.ipc.open_stream(content, options=READ_OPTIONS)
 
 
-def _read(content: pa.Buffer) -> Samples:
+def _read(content: pa.Buffer, facts: Facts) -> Samples:
     reader = open_stream(content)
     channels = checked_channels(reader.schema)
     batches: list[pa.RecordBatch] = []
@@ -123,7 +186,7 @@ def _read(content: pa.Buffer) -> Samples:
         if len(batch):
             batches.append(checked_chunk(batch, channels, first).batch)
         first += len(batch)
-    return Samples.from_checked(batches, channels)
+    return Samples.from_checked(batches, channels, facts=facts)
 
 
 def checked_channels(schema: pa.Schema) -> Sequence[Channel]:

@@ -31,7 +31,7 @@ _CHANNEL_OPTIONS = [
 # Seconds. A long wait is many short calls, so that a server which vanished without a word is noticed.
 _LONGEST_WAIT = 30.0
 _LONGEST_CALL = 300.0
-_TIME_TO_ANSWER = 5.0
+TIME_TO_ANSWER = 5.0
 _RETRY_AFTER = 0.1
 
 # A forked child has gRPC's state without its threads, so each call, and even closing a client, would hang.
@@ -64,7 +64,7 @@ class Connection:
             raise ConfigError(f"tls_root is given, but {self._url} does not use TLS. Start it with grpc+tls://.")
         self._roots = None if tls_root is None else Path(tls_root).read_bytes()
         self._token = None if token is None else access.given_token(token)
-        self._reconnect = _seconds("reconnect", reconnect)
+        self._reconnect = checked_seconds("reconnect", reconnect)
 
     def call(
         self,
@@ -76,22 +76,22 @@ class Connection:
     ) -> list[pa.Buffer]:
         """Return the parts of the reply. `on_loss` hears of each try that the server may or may not have got."""
         start_using_grpc()
-        deadline = time.monotonic() + (math.inf if timeout is None else _seconds("timeout", timeout))
-        give_up = None
+        deadline = time.monotonic() + (math.inf if timeout is None else checked_seconds("timeout", timeout))
+        lost_at = None
         while True:
             left = max(deadline - time.monotonic(), 0)
             line = msgspec.json.encode(msgspec.structs.replace(request, wait=min(left, _LONGEST_WAIT)))
             try:
-                return self._call_once(action, line, content, min(left + _TIME_TO_ANSWER, _LONGEST_CALL))
+                return self._call_once(action, line, content, min(left + TIME_TO_ANSWER, _LONGEST_CALL))
             except QueueTimeoutError:
                 if left <= _LONGEST_WAIT:
                     raise
-                give_up = None
+                lost_at = None
             except _LOST as error:
                 on_loss()
                 now = time.monotonic()
-                give_up = give_up or now + self._reconnect
-                if now >= min(deadline, give_up):
+                lost_at = lost_at or now
+                if now >= min(deadline, lost_at + self._reconnect):
                     kind = QueueTimeoutError if now >= deadline else QueueError
                     raise kind(f"cannot reach {self._url}. Is `datastream serve` running? {_cause(error)}") from None
                 time.sleep(_RETRY_AFTER)
@@ -128,6 +128,10 @@ class Connection:
                 raise kind(_cause(error)) from None
             raise QueueError(f"{self._url} did not answer as a datastream queue does: {_cause(error)}") from None
 
+    def stop_reconnecting(self) -> None:
+        """Make each call that has lost the server fail, also those in other threads."""
+        self._reconnect = 0
+
     def without_token(self) -> "Connection":
         """Return a connection to the same server that holds no secret."""
         other = copy.copy(self)
@@ -149,7 +153,7 @@ class Connection:
         return vars(self) | {"_client": None, "_headers": None}
 
 
-def _seconds(name: str, value: float) -> float:
+def checked_seconds(name: str, value: float) -> float:
     if not isinstance(value, Real) or not value >= 0:
         raise ConfigError(f"{name} is {value!r}, but it must be a count of seconds, from 0.")
     return float(value)

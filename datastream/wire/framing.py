@@ -12,6 +12,8 @@ from datastream.store.flatbuffers import Table, number_at, part_of
 
 CHECKSUM_KEY = b"datastream.xxh3"
 CHECKSUM_DIGITS = 16
+PROVENANCE_KEY = b"datastream.provenance"
+MAX_PROVENANCE_BYTES = 8 << 20
 MAX_BATCHES = 4096
 _MAX_HEADER_BYTES = 1 << 20
 _CONTINUATION = 0xFFFFFFFF
@@ -21,6 +23,7 @@ _SCHEMA, _DICTIONARY, _RECORD_BATCH = 1, 2, 3
 class Outline(NamedTuple):
     unpacked_bytes: int
     checksum_at: int | None
+    provenance: bytes | None
 
 
 def corrupt(cause: object) -> WireError:
@@ -28,24 +31,25 @@ def corrupt(cause: object) -> WireError:
 
 
 def read_outline(data: memoryview, max_header_bytes: int = _MAX_HEADER_BYTES) -> Outline:
-    """Return how many bytes the stream's buffers take once decompressed, and where its checksum's digits are."""
+    """Return how many bytes the stream's buffers take once decompressed, and its custom metadata."""
     position = unpacked = 0
-    checksum_at, has_images = None, False
+    checksum_at, provenance, has_images = None, None, False
     for number in range(MAX_BATCHES + 2):
         marker, size = number_at(data, position, "<I"), number_at(data, position + 4, "<I")
         position += 8
-        if marker != _CONTINUATION or size > max_header_bytes:
+        if marker != _CONTINUATION or size > max_header_bytes + (MAX_PROVENANCE_BYTES if number else 0):
             raise corrupt(f"no Arrow IPC message starts at byte {position - 8}")
         if size == 0:
             if position != len(data):
                 raise corrupt(f"{len(data) - position} bytes follow the end of the stream")
-            return Outline(unpacked, checksum_at)
+            return Outline(unpacked, checksum_at, provenance)
         header = part_of(data, position, size)
         message = Table(header, 0)
         body = part_of(data, position + size, message.number(flatbuffers.BODY_LENGTH, "<q"))
         if has_images and number > 2:  # or the one dictionary would be checked again for each
             raise WireError("a stream with images must have one dictionary and one record batch. Use wire.encode.")
-        if (kind := message.number(flatbuffers.HEADER_TYPE, "<B")) == _DICTIONARY and number == 1:
+        kind = message.number(flatbuffers.HEADER_TYPE, "<B")
+        if kind == _DICTIONARY and number == 1:
             has_images = True
             unpacked += _unpacked_bytes(message.table(flatbuffers.HEADER).table(flatbuffers.DICTIONARY_DATA), body)
         elif kind != (_RECORD_BATCH if number else _SCHEMA):
@@ -54,11 +58,14 @@ def read_outline(data: memoryview, max_header_bytes: int = _MAX_HEADER_BYTES) ->
             unpacked += _unpacked_bytes(message.table(flatbuffers.HEADER), body)
         for place in message.vector(flatbuffers.CUSTOM_METADATA, 4):
             entry = Table(header, place)
-            key, digits = entry.vector(flatbuffers.KEY, 1), entry.vector(flatbuffers.VALUE, 1)
-            # Another key could turn on an old kind of compression, or be ours with a bit flipped.
-            if header[key.start : key.stop] != CHECKSUM_KEY or len(digits) != CHECKSUM_DIGITS or checksum_at:
-                raise corrupt(f"message {number} has custom metadata other than the one checksum")
-            checksum_at = position + digits.start
+            key, value = entry.vector(flatbuffers.KEY, 1), entry.vector(flatbuffers.VALUE, 1)
+            name = header[key.start : key.stop]
+            if name == CHECKSUM_KEY and len(value) == CHECKSUM_DIGITS and checksum_at is None:
+                checksum_at = position + value.start
+            elif name == PROVENANCE_KEY and provenance is None:
+                provenance = bytes(header[value.start : value.stop])
+            else:  # another key could turn on an old kind of compression, or be ours with a bit flipped
+                raise corrupt(f"message {number} has custom metadata other than one checksum and one provenance")
         position += size + len(body)
     raise WireError(f"the stream has more than {MAX_BATCHES} record batches. Put more samples in each.")
 

@@ -7,20 +7,23 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
-from datastream.errors import WireError
+from datastream.errors import SampleError, WireError
 from datastream.sample.samples import Samples
 from datastream.sample.schema import declared_channels
 from datastream.store.fetched import FetchedSamples
-from datastream.wire.codec import decode
+from datastream.wire.codec import decode_as_one_scope
 from datastream.wire.connection import Connection
 from datastream.wire.joining import concatenated
-from datastream.wire.protocol import MAX_PUT_BYTES, MAX_REASON_LENGTH, RowsRequest, SetAsideRequest, StepRequest
+from datastream.wire.protocol import (
+    MAX_PUT_BYTES,
+    MAX_REASON_LENGTH,
+    RowsRequest,
+    SetAsideRequest,
+    StepReport,
+    StepRequest,
+)
+from datastream.wire.recorded_advantages import encode_advantages
 from datastream.wire.step_index import decode_index
-
-
-class _StepHeader(msgspec.Struct):
-    step_id: str
-    status: dict[str, Any]
 
 
 class QueueStep(FetchedSamples):
@@ -35,16 +38,16 @@ class QueueStep(FetchedSamples):
 
     def __init__(self, connection: Connection, request: StepRequest, reply: list[bytes]) -> None:
         self._connection, self._opening = connection, (request, reply)
-        header, index = msgspec.json.decode(reply[0], type=_StepHeader), decode_index(pa.py_buffer(reply[1]))
-        self.status, self._outcomes = header.status, index.outcomes
+        header, index = msgspec.json.decode(reply[0], type=StepReport), decode_index(pa.py_buffer(reply[1]))
+        self.status, self._report = header.status, header
         self.schema, self.channels = index.schema, tuple(declared_channels(index.schema))
-        self.chunk_starts = index.chunk_starts
+        self.chunk_starts, self.origin, self.scorers = index.chunk_starts, index.facts.origin, index.facts.scorers
         self._rows = RowsRequest(tenant=request.tenant, run=request.run, step=request.step, step_id=header.step_id)
         super().__init__(index.samples, index.order, index.common, header.step_id, index.spans)
 
     def _fetch(self, indices: NDArray[np.int64]) -> Samples:
         parts = self._connection.call("rows", self._rows, None, _as_bytes(indices))
-        samples = concatenated([decode_part(part).table for part in parts])
+        samples = concatenated([decode_as_one_scope(part, MAX_PUT_BYTES).table for part in parts])
         if len(samples) != len(indices):
             raise WireError(f"the server sent {len(samples)} samples, but was asked for {len(indices)}.")
         lengths = np.concatenate([chunk.lengths for chunk in samples.chunks()])
@@ -53,8 +56,22 @@ class QueueStep(FetchedSamples):
         return samples
 
     def reward_measures(self, reward_key: str | None = None) -> dict[str, float]:
-        """Return the whole step's mean `reward`, `reward/NAME` for each part, and `truncated_fraction`."""
-        return self._outcomes.measures(reward_key)
+        """Return the mean `reward`, `reward/NAME` for each part, `truncated_fraction` and `failed_fraction`.
+
+        They include the groups that `refill` passed over. Each named source has the same under `source/NAME/`, and
+        the evaluation rollouts that have come since the last step under `eval/`.
+        """
+        measures = dict(self._report.numbers)
+        for prefix, outcomes in self._report.outcomes.items():
+            measures |= {prefix + name: value for name, value in outcomes.measures(reward_key).items()}
+        return measures
+
+    def record_advantages(self, samples: Samples) -> None:
+        """Have the queue keep the advantages that you gave all of the step's samples, for `datastream show --step`."""
+        lengths = [length for chunk in samples.chunks() for length in chunk.lengths.tolist()]
+        if lengths != self.sample_index.length.tolist():
+            raise SampleError("these are not the samples of the step, in its order.")
+        self._connection.call("advantages", self._rows, None, encode_advantages(samples))
 
     def describe(self, indices: ArrayLike) -> list[str]:
         """Name the group and the put of some samples, as their workers know them."""
@@ -82,10 +99,6 @@ class QueueStep(FetchedSamples):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return QueueStep, (self._connection.without_token(), *self._opening)
-
-
-def decode_part(part: pa.Buffer) -> Samples:
-    return decode(part, max_bytes=MAX_PUT_BYTES)
 
 
 def _as_bytes(indices: NDArray[np.int64]) -> bytes:

@@ -11,9 +11,9 @@ from pyarrow import flight
 
 from datastream.errors import DatastreamError, FormatError, QueueError, SampleError, WireError
 from datastream.wire.access import ServerAccess
-from datastream.wire.actions import ACTIONS, Actions, Part
+from datastream.wire.actions import ACTIONS, Actions, ReplyPart
 from datastream.wire.protocol import ERRORS, split_body
-from datastream.wire.queue.state import LOG
+from datastream.wire.queue.files import LOG
 
 _PIECE_BYTES = 4 << 20
 _MAX_MESSAGE = 1500  # gRPC carries an error in a header of at most 8 KiB
@@ -30,7 +30,7 @@ class TokenCheck(flight.ServerMiddlewareFactory):  # type: ignore[misc]
             raise flight.FlightUnauthenticatedError("the token is wrong or missing")
 
 
-class Service(flight.FlightServerBase):  # type: ignore[misc]
+class QueueService(flight.FlightServerBase):  # type: ignore[misc]
     """It answers from the moment that it is made, each call in a thread of gRPC's."""
 
     def __init__(self, url: str, actions: Actions, stopping: threading.Event, **options: Any) -> None:
@@ -59,7 +59,7 @@ class Service(flight.FlightServerBase):  # type: ignore[misc]
             for part in self._answer(context, action, line, content):
                 writer.write_metadata(pa.py_buffer(part))
 
-    def _answer(self, context: Any, action: str, line: bytes, content: memoryview) -> Iterable[Part]:
+    def _answer(self, context: Any, action: str, line: bytes, content: memoryview) -> Iterable[ReplyPart]:
         started = time.monotonic()
 
         def seconds_waited() -> float:

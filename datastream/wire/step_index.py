@@ -8,24 +8,23 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from datastream.errors import DatastreamError, WireError
-from datastream.rollout.groups import Outcomes
 from datastream.sample.images.spans import ImageSpans
+from datastream.sample.index import IMAGE_INDEX_SCHEMA, SampleIndex, stored_spans, with_spans
+from datastream.sample.origin import NO_FACTS, Facts
 from datastream.sample.prefixes import common_prefixes
 from datastream.sample.samples import Samples
 from datastream.store.flatbuffers import MalformedError
-from datastream.store.index import IMAGE_INDEX_SCHEMA, SampleIndex, stored_spans, with_spans
-from datastream.store.mixture import index_of
 from datastream.wire.codec import checked_channels, open_stream
 from datastream.wire.framing import read_outline
 
-_FACTS_KEY, _SCHEMA_KEY = b"datastream.step", b"datastream.schema"
+_NOTES_KEY, _SCHEMA_KEY = b"datastream.step", b"datastream.schema"
 _COLUMNS = pa.schema(pa.field(name, pa.int32(), False) for name in (*SampleIndex._fields, "order", "common"))
 _MAX_BYTES = 256 << 20  # 8 million samples
 
 
-class _Facts(msgspec.Struct):
+class _IndexNotes(msgspec.Struct):
     chunk_starts: list[int]
-    outcomes: Outcomes
+    facts: Facts = NO_FACTS
 
 
 class StepIndex(NamedTuple):
@@ -35,12 +34,12 @@ class StepIndex(NamedTuple):
     """`order[i]` shares its first `common[i]` tokens with `order[i - 1]`."""
     schema: pa.Schema
     chunk_starts: NDArray[np.int64]
-    outcomes: Outcomes
     spans: ImageSpans
+    facts: Facts
 
 
 def encode_index(samples: Samples) -> pa.Buffer:
-    index = index_of(samples)
+    index = samples.sample_index
     rows = ((chunk, row) for chunk in samples.chunks() for row in range(len(chunk)))
     order, common = common_prefixes(rows, index.length.tolist(), samples.channels)
     # Counted back from its own row, a sample's rollout or group is a small number, which compresses well.
@@ -48,7 +47,7 @@ def encode_index(samples: Samples) -> pa.Buffer:
     columns = index._replace(rollout=own - index.rollout, group=own - index.group)._asdict()
     columns |= {"order": order, "common": common}
     metadata = {
-        _FACTS_KEY: msgspec.json.encode(_Facts(samples.chunk_starts.tolist(), Outcomes.of(samples))),
+        _NOTES_KEY: msgspec.json.encode(_IndexNotes(samples.chunk_starts.tolist(), samples.facts)),
         _SCHEMA_KEY: samples.schema.serialize().to_pybytes(),
     }
     batch = pa.record_batch([column.astype(np.int32) for column in columns.values()], _COLUMNS.with_metadata(metadata))
@@ -68,13 +67,15 @@ def decode_index(content: pa.Buffer) -> StepIndex:
         if batch.schema not in (_COLUMNS, _COLUMNS.append(IMAGE_INDEX_SCHEMA[-1])):
             raise ValueError("it has other columns")
         batch.validate(full=True)
-        facts = msgspec.json.decode(batch.schema.metadata[_FACTS_KEY], type=_Facts)
-        checked_channels(schema := pa.ipc.read_schema(pa.py_buffer(batch.schema.metadata[_SCHEMA_KEY])))
+        notes = msgspec.json.decode(batch.schema.metadata[_NOTES_KEY], type=_IndexNotes)
+        schema = pa.ipc.read_schema(pa.py_buffer(batch.schema.metadata[_SCHEMA_KEY]))
+        checked_channels(schema)
         length, targets, first, zero, rollout, group, order, common = (batch[n].to_numpy() for n in _COLUMNS.names)
-        own, starts = np.arange(len(batch)), np.array(facts.chunk_starts, np.int64)
+        own, starts = np.arange(len(batch)), np.array(notes.chunk_starts, np.int64)
         samples = SampleIndex(length, targets, first, zero.astype(np.uint8), own - rollout, own - group)
         order, common = order.astype(np.int64), common.astype(np.int64)
-        _check(index := StepIndex(samples, order, common, schema, starts, facts.outcomes, stored_spans(batch)))
+        index = StepIndex(samples, order, common, schema, starts, stored_spans(batch), notes.facts)
+        _check(index)
     except (
         DatastreamError,
         MalformedError,

@@ -8,6 +8,7 @@ import pytest
 from datastream import AdapterRef, DataStream, Parallel, Sample, Samples
 from datastream.errors import SampleError
 from datastream.rollout import filter_zero_advantages, group_advantages
+from datastream.rollout.groups import Outcomes
 from tests.strategies import USER_CHANNELS, bits, random_samples
 
 
@@ -138,3 +139,10 @@ def test_a_step_that_the_filter_empties_is_skipped_on_every_rank_and_not_refille
         )
         assert [(batch.step, batch.skip) for batch in stream] == [(0, True), (1, False)]
         assert not stream[0].token_weights().any()
+
+
+def test_a_pending_rollouts_placeholder_reward_is_neither_trained_nor_logged():
+    endings = [(1, "completed"), (0, "truncated"), (50, "pending"), (70, "failed")]
+    samples = group_advantages(Sample([1, 2], 1, group_id="q", reward=r, status=status) for r, status in endings)
+    assert [sample.advantages[0] for sample in samples] == [1, -1, 0, 0]
+    assert Outcomes.of(samples).measures() == {"reward": 0.5, "truncated_fraction": 0.25, "failed_fraction": 0.5}

@@ -228,3 +228,13 @@ def test_the_builder_takes_user_channels_as_merge_turns_does():
     assert sample.tokens.tolist() == SECOND.tokens.tolist()
     assert sample.channels["top"].tolist() == [[1, 2], [3, 4], [-1, -1], [-1, -1], [5, 6]]
     assert sample.channels["experts"].tolist() == [1, 1, 1, 2, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("second", "sign"),
+    [(Sample([3, 7, 5], 1, reward=0.0), "different rewards"), (Sample([1, 7, 5], 1), "same prompt twice")],
+)
+def test_the_calls_of_two_episodes_are_refused_unless_a_rollout_id_says_that_they_are_one(second, sign):
+    with pytest.raises(SampleError, match=f"{sign}.*Merge each episode by itself"):
+        merge_turns([Sample([1, 7, 4], 1, reward=1.0), second])
+    assert len(merge_turns([Sample([1, 7, 4], 1, reward=1.0, rollout_id="one"), second])) == 2

@@ -3,9 +3,11 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import pytest
 from pyarrow import flight
 
 from datastream import Sample
+from datastream.errors import FormatError
 from datastream.wire.access import user_token
 from tests.conftest import ROOT
 from tools.fuzz.mutations import mutate_bytes
@@ -33,6 +35,16 @@ def open_step(client, i, batch_size, policy_version=0, timeout=0, **options):
 def as_user():
     """The options with which a plain Flight client is let in by a default server."""
     return flight.FlightCallOptions(headers=[(b"authorization", f"Bearer {user_token()}".encode())])
+
+
+def assert_refused_untouched(serve, folder, message, **options):
+    def files():
+        return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+    before = files()
+    with pytest.raises(FormatError, match=message):
+        serve(**options)
+    assert files() == before
 
 
 def mutations(data, count, seed):

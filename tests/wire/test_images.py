@@ -4,7 +4,6 @@ import pytest
 
 from datastream import Channel, Sample, Samples, open_dataset
 from datastream.errors import DatastreamError
-from datastream.wire.queue import journal
 from tests.images import SETTINGS, about, drawn
 from tests.wire.helpers import open_step, step
 
@@ -30,9 +29,7 @@ def test_a_queue_serves_and_stores_images_beside_text(serve, tmp_path):
     assert sum(path.read_bytes().count(A) for path in tmp_path.glob("shard-*")) == 1
 
 
-@pytest.mark.parametrize("compact_after", [0, 1 << 20])
-def test_a_put_that_could_not_join_the_others_is_refused_also_after_a_restart(serve, monkeypatch, compact_after):
-    monkeypatch.setattr(journal, "COMPACT_AFTER_BYTES", compact_after)
+def test_a_put_that_could_not_join_the_others_is_refused_also_after_a_restart(serve):
     client = serve()
     client.put(Samples([about(A)], image_processor=SETTINGS))
     client.flush()

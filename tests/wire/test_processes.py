@@ -108,7 +108,7 @@ def test_kill_9_during_puts_loses_and_doubles_nothing(tmp_path, victim):
 
 
 def test_a_put_to_a_stopped_server_has_an_unknown_outcome_and_a_key_to_retry_with(tmp_path, monkeypatch):
-    monkeypatch.setattr("datastream.wire.connection._TIME_TO_ANSWER", 0.2)
+    monkeypatch.setattr("datastream.wire.connection.TIME_TO_ANSWER", 0.2)
     with server_process(tmp_path) as (server, url), wire.Client(url) as client:
         client.counters()
         server.send_signal(signal.SIGSTOP)

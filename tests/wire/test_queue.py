@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from datastream import AdapterRef, Channel, DataStream, DatastreamWarning, Sample, Samples, open_dataset
+from datastream import AdapterRef, Channel, DataStream, Sample, Samples, open_dataset
 from datastream.errors import ConfigError, QueueError, QueueTimeoutError, WireError
 from tests.strategies import USER_CHANNELS, bits, random_samples
 from tests.wire.helpers import group, numbers, step
@@ -99,7 +99,7 @@ def test_a_key_is_stored_once_however_many_send_it(serve):
         list(pool.map(lambda n: client.put(group(n % 3), key=str(n % 3)), range(24)))
     assert Counter(sample.group_id for sample in step(client, 0, 6)) == {"g0": 2, "g1": 2, "g2": 2}
     client.release(0)
-    with pytest.warns(DatastreamWarning, match="key '1' was already used for different samples"):
+    with pytest.raises(ConfigError, match="key '1' was already used for different samples"):
         client.put(group(9), key="1")
     assert client.counters()["received_samples"] == 6
 
@@ -126,22 +126,21 @@ def test_a_new_registration_is_a_new_queue_and_a_new_serving_version_is_not(serv
 def test_a_group_with_one_stale_token_is_dropped_whole_and_counted(serve):
     client = serve(max_staleness=2)
     mixed = [*group(0, 1, weight_versions=[10]), *group(0, 1, weight_versions=[7, 10])]
-    client.put(mixed + group(1, weight_versions=[8]) + group(2) + group(3, weight_versions=[11]))
+    client.put(mixed + group(1, weight_versions=[8]) + group(2, weight_versions=[9]) + group(3, weight_versions=[10]))
     assert numbers(step(client, 0, 6, policy_version=10)) == [1, 2, 3]
     client = serve(max_staleness=0)  # the record holds, whatever the bound is now
     assert numbers(step(client, 0, 6, policy_version=10)) == [1, 2, 3]
-    assert client.counters() == {
+    assert {name: count for name, count in client.counters().items() if count} == {
         "puts": 1,
         "received_samples": 8,
-        "waiting_samples": 0,
-        "waiting_rollouts": 0,
-        "stale_samples": 2,
-        "stale_groups": 1,
-        "set_aside_samples": 0,
-        "set_aside_groups": 0,
-        "served_samples": 6,
         "steps": 1,
         "held_steps": 1,
+        "stale_groups": 1,
+        "stale_rollouts": 2,
+        "stale_samples": 2,
+        "served_groups": 3,
+        "served_rollouts": 6,
+        "served_samples": 6,
     }
 
 
@@ -197,7 +196,10 @@ def test_releasing_frees_the_disk_and_leaves_the_dataset(serve, tmp_path, datase
 
 
 def test_the_dataset_holds_everything_with_channels_that_came_later(serve, tmp_path, run):
-    client, later = serve(max_staleness=0), Samples(random_samples(1, 9), USER_CHANNELS)
+    client, later = (
+        serve(max_staleness=0),
+        Samples((replace(s, weight_versions=[5]) for s in random_samples(1, 9)), USER_CHANNELS),
+    )
     assert len(open_dataset(tmp_path)) == 0
     client.put(group(0, weight_versions=[0]))
     client.flush()

@@ -83,7 +83,7 @@ def test_the_command_shows_depth_rates_staleness_and_dropped_groups(serve, run):
     assert "no rollout and no trainer yet" in run("queue", serve.server.url)[1]
     for number, version in enumerate([1, 2, 5, 4, 5]):
         client.put(group(number, weight_versions=[version]))
-    client.put(group(9, adapter=AdapterRef("\x1b[2J{0}\n")))
+    client.put(group(9, adapter=AdapterRef("\x1b[2J{0}\n"), weight_versions=[0]))
     trainer = client_of(serve, "mine")
     open_step(trainer, 0, 4, policy_version=5).set_aside([2], "it is\x07 {bad}")
     assert open_step(trainer, 0, 4, policy_version=5).status["mean_staleness"] == 2

@@ -40,7 +40,7 @@ def test_both_ends_take_the_token_from_the_environment(serve, monkeypatch):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1"])
 def test_any_address_but_loopback_is_refused_without_a_token(tmp_path, monkeypatch, host):
-    monkeypatch.delattr("datastream.wire.server.Service")  # so that nothing listens even if the rule breaks
+    monkeypatch.delattr("datastream.wire.server.QueueService")  # so that nothing listens even if the rule breaks
     with pytest.raises(ConfigError, match="needs a token"):
         wire.Server(tmp_path, host=host)
     assert list(tmp_path.iterdir()) == []
@@ -48,7 +48,7 @@ def test_any_address_but_loopback_is_refused_without_a_token(tmp_path, monkeypat
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::"])
 def test_any_address_but_loopback_is_refused_without_tls_unless_that_is_asked_for(tmp_path, monkeypatch, run, host):
-    monkeypatch.delattr("datastream.wire.server.Service")
+    monkeypatch.delattr("datastream.wire.server.QueueService")
     with pytest.raises(ConfigError, match=r"unencrypted.*--insecure"):
         wire.Server(tmp_path, host=host, token="secret")
     assert "--insecure" in run("serve", tmp_path, "--host", host, "--token", "secret")[2]

@@ -89,17 +89,18 @@ def test_all_ranks_together_fetch_each_sample_once(serve, monkeypatch, layout):
     assert 1 < sum(received) / samples.table.nbytes < 1.05
 
 
-def test_large_puts_go_out_as_they_are_stored_between_small_ones(serve, monkeypatch, tmp_path):
+def test_a_step_of_one_put_goes_out_as_it_is_stored_and_a_larger_one_in_pieces(serve, monkeypatch, tmp_path):
     client, large = serve(), [Sample(np.arange(n, n + 70_000), 5, group_id=str(n // 2)) for n in range(4)]
-    for samples in (group(0, group_id="0"), large, group(1, group_id="0"), large):
+    for samples in (group(0, group_id="0"), large, group(1, group_id="0"), large, large):
         client.put(samples)
     replies, call = [], Connection.call
     monkeypatch.setattr(Connection, "call", lambda *arguments: replies.append(call(*arguments)) or replies[-1])
-    served = step(client, 0, 10)
-    stored = {path.read_bytes() for path in tmp_path.glob("queue/puts/*")}
-    assert replies[0][2].to_pybytes() in stored
-    assert [sample.group_id for sample in served[::2]] == ["0", "0#2", "1", "0#3", "0#4"]
-    assert served == list(open_step(client, 0, 10))
+    monkeypatch.setattr("datastream.wire.queue.replies.BATCH_BYTES", 1 << 20)
+    served = step(client, 0, 12)
+    assert (step(client, 1, 4), len(replies[0])) == (large, 3)
+    assert b"".join(replies[1]) in {path.read_bytes() for path in tmp_path.glob("queue/puts/*")}
+    assert [sample.group_id for sample in served[::2]] == ["0", "0#2", "1", "0#3", "0#4", "1#2"]
+    assert served == list(open_step(client, 0, 12))
 
 
 @pytest.mark.parametrize(
@@ -113,12 +114,6 @@ def test_an_index_that_no_step_could_have_is_refused(column, value):
         decode_index(sink.getvalue())
 
 
-def test_an_index_with_a_mean_of_no_rewards_is_refused():
-    content = bytes(encode_index(Samples(group(0))))
-    with pytest.raises(WireError, match="the step's index is corrupt"):
-        decode_index(pa.py_buffer(content.replace(b"[null,0.5,2]", b"[null,0.5,0]")))
-
-
 def test_mean_rewards_count_each_rollout_once_with_its_last_reward(serve):
     client = serve()
     rewards = [("a", 5), ("a", 1), ("a", None), ("b", 0), ("c", {"x": 2, "y": 4}), ("d", {"x": 1}), ("e", None)]
@@ -128,6 +123,7 @@ def test_mean_rewards_count_each_rollout_once_with_its_last_reward(serve):
         "reward/x": 1.5,
         "reward/y": 4,
         "truncated_fraction": 0,
+        "failed_fraction": 0,
     }
 
 

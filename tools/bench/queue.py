@@ -1,4 +1,4 @@
-"""Puts, then steps, from one client to a server process on loopback. Bare Flight checks nothing and has no journal."""
+"""Puts, then steps, from one client to a server process on loopback. Bare Flight checks nothing and keeps no state."""
 
 import math
 import multiprocessing

@@ -18,6 +18,7 @@ from tools.fuzz.runner import CONTEXT, outcomes
 TARGETS = {
     "wire_bytes": ("sent", 20_000),
     "queue_journal": ("sent", 3_000),
+    "queue_database": ("sent", 3_000),
     "queue_requests": ("sent", 2_000),
     "step_index": ("sent", 3_000),
     "manifest": ("stored", 5_000),

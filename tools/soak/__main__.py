@@ -4,6 +4,7 @@ import argparse
 import inspect
 import math
 import os
+import secrets
 import signal
 import tempfile
 import time
@@ -78,6 +79,7 @@ def main():
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="soak-")))
         os.environ.update(DATASTREAM_CACHE_DIR=str(scratch / "cache"), HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+        os.environ["DATASTREAM_TOKEN"] = secrets.token_hex()
         if needs_s3:
             (scratch / "s3").mkdir()
             s3 = s3_server.S3Server(scratch / "s3")

@@ -1,14 +1,15 @@
-"""A queue's server is stopped again and again under two producers and two ranks."""
+"""A queue's server is stopped again and again under two ranks, and producers of groups and of single rollouts."""
 
 import itertools
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 
 from datastream import Sample, open_dataset, wire
 from datastream.errors import QueueError
-from datastream.wire.queue import archive, journal
+from datastream.wire.queue import archive
 from tools.command import command
 from tools.soak.jobs import NO_ROOM, Moment
 
@@ -17,17 +18,32 @@ _PASSING = ("cannot reach", *NO_ROOM, "is full", "rollouts, but")
 
 
 def group(number):
-    return [Sample([number, member, *range(500)], 9, group_id=str(number)) for member in range(GROUP)]
+    return [
+        Sample([number, member, *range(500)], 9, group_id=str(number), rollout_id=f"{number}/{member}", reward=member)
+        for member in range(GROUP)
+    ]
 
 
-def compact_often():
-    """Make this process compact its journal every few events, and add to its dataset ten times a second."""
-    journal.Journal.is_long = property(lambda self: self._size - self._size_at_snapshot > 500)
+def send(client, number):
+    """Put an even group whole, and an odd one as single rollouts that are scored later. It can be repeated."""
+    if number % 2 == 0:
+        client.put(group(number), key=str(number), timeout=0.5)
+        return
+    for sample in group(number):
+        client.put(
+            [replace(sample, status="pending", reward=None)], group_size=GROUP, key=sample.rollout_id, timeout=0.5
+        )
+    for sample in group(number):
+        assert client.score(sample.rollout_id, sample.reward)
+
+
+def archive_often():
+    """Make this process add to its dataset ten times a second."""
     archive._LOOK_EVERY = archive._WRITE_EVERY = 0.1
 
 
 def serve(*arguments):
-    compact_often()
+    archive_often()
     return command("serve", *arguments)
 
 
@@ -51,7 +67,7 @@ class Traffic:
     def produce(self, own):
         with wire.Client(self.url, reconnect=0) as client:
             for number in itertools.count(own, 2):
-                if not self._answer(client.put, group(number), key=str(number), timeout=0.5):
+                if not self._answer(send, client, number):
                     return
                 self.acknowledged.append(number)
 
@@ -111,4 +127,4 @@ def _check(path, traffic):
     assert set(numbers) >= set(traffic.acknowledged), "an acknowledged put is lost"
     assert received == [sample for number in numbers for sample in group(number)], "a group is partial or changed"
     assert open_dataset(path) == received, "the dataset is not what the queue received"
-    return f"{len(traffic.acknowledged)} puts and {len(steps)} steps, each once"
+    return f"{len(traffic.acknowledged)} groups and {len(steps)} steps, each once"

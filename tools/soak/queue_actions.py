@@ -1,14 +1,19 @@
-"""A queue that compacts at every turn is stopped amid all kinds of request. It must answer as an unbroken one does."""
+"""A queue is stopped amid all kinds of request. It must answer as an unbroken one does."""
 
 import json
 import logging
+import math
 import random
 import shutil
+from types import SimpleNamespace
+from unittest import mock
 
 from datastream import AdapterRef, Sample, Samples, open_dataset, wire
+from datastream.wire.history import history_columns
+from datastream.wire.queue import intake
 from tests.images import SETTINGS, about, drawn
 from tools.soak.jobs import acknowledge
-from tools.soak.queue import compact_often
+from tools.soak.queue import archive_often
 
 ADAPTERS, BATCH_SIZE, BAD = (None, AdapterRef("math")), 4, 0
 
@@ -18,7 +23,8 @@ def script(seed):
     rng, calls, puts, runs, steps = random.Random(seed), [], 0, [0, 0], [0, 0]
     for extra in rng.sample(["release", "release", "put", "drop", "train", "remove"], 6):
         lane = rng.randrange(2)
-        calls += [("put", lane, runs[lane], puts), ("step", lane, runs[lane], steps[lane])]
+        calls += [(name, lane, runs[lane], puts) for name in ("single", "put", "evaluate", "score", "time_out")]
+        calls += [("step", lane, runs[lane], steps[lane]), ("finish", lane, runs[lane], 0)]
         runs[lane] += extra in ("drop", "train")
         calls += [(extra, lane, runs[lane], puts if extra == "put" else steps[lane]), ("flush", lane, 0, 0)]
         puts, steps[lane] = puts + 1, steps[lane] + 1 if extra in ("release", "put") else 0
@@ -26,28 +32,50 @@ def script(seed):
 
 
 def groups(number, adapter):
-    """A stale group, a bad one, one that is too large, and two good ones, of which one has an image."""
+    """Groups that are stale, bad, too large and without signal, and two good ones, of which one has an image."""
 
-    def group(name, size=2, token=1, version=5):
+    def group(name, size=2, token=1, version=5, spread=1):
         records = {"group_id": name, "adapter": adapter, "weight_versions": [version]}
-        return [Sample([token, 10 + number, 10 + member], 2, **records) for member in range(size)]
+        return [
+            Sample([token, 10 + number, 10 + member], 2, reward=spread * member, **records) for member in range(size)
+        ]
 
-    seen = [about(drawn(number), answer=[10 + number, n], group_id="seen", adapter=adapter) for n in range(2)]
-    samples = group("stale", version=0) + group("bad", token=BAD) + group("large", 5) + group("good") + seen
+    records = {"group_id": "seen", "adapter": adapter, "weight_versions": [5]}
+    seen = [about(drawn(number), answer=[10 + number, n], reward=n, **records) for n in range(2)]
+    samples = group("stale", version=0) + group("bad", token=BAD) + group("large", 5) + group("flat", spread=0)
+    samples += group("good") + seen
     return Samples(samples, image_processor=SETTINGS)
+
+
+def single(number, member, adapter):
+    records = {"group_id": str(number), "rollout_id": f"{number}/{member}", "weight_versions": [5]}
+    return [Sample([2, 10 + number, 10 + member], 2, status="pending", adapter=adapter, **records)]
 
 
 def call(client, name, adapter, number):
     match name:
+        case "single":
+            for member in range(3):
+                client.put(single(number, member, adapter), group_size=3, source="late", key=f"{number}/{member}")
+        case "score":  # every other group is left to time out, with two scores or with one
+            return [client.score(f"{number}/{n}", n, adapter=adapter) for n in range((3, 2, 3, 1)[number % 4])]
+        case "time_out":
+            with mock.patch.object(intake, "time", SimpleNamespace(time=lambda: math.inf)):
+                client.flush()
+        case "evaluate":
+            client.put(groups(number, adapter)[:2], evaluation=True, key=f"evaluation {number}")
+        case "finish":
+            client.finish(adapter=adapter)
         case "put":
             client.put(groups(number, adapter), key=str(number))
         case "step":
             options = {"batch_size": BATCH_SIZE, "policy_version": 5, "adapter": adapter, "skip_oversized": True}
+            options |= {"refill": True, "advantages": True}
             while True:
                 step = client.open_step(number, timeout=0, **options)
                 tokens = [sample.tokens.tolist() for sample in step.take(range(len(step)))]
                 if not (bad := [row for row, own in enumerate(tokens) if own[0] == BAD]):
-                    return tokens
+                    return tokens, step.reward_measures()
                 step.set_aside(bad, "it is bad")
         case "release":
             client.release(number, adapter=adapter)
@@ -62,14 +90,19 @@ def call(client, name, adapter, number):
 
 def play(path, calls):
     """Acknowledge each call with its answer and with the state of every queue."""
-    compact_often()
+    archive_often()
     logging.disable()
-    with wire.Server(path, max_staleness=1) as server:
+    with wire.Server(path, max_staleness=1, group_timeout=3600) as server:
         for name, lane, run, number in calls:
             with wire.Client(server.url, run=f"run-{run}", reconnect=0) as client:
                 answer = call(client, name, ADAPTERS[lane], number)
-                state = [{k: v for k, v in queue.items() if "per_second" not in k} for queue in client.status()]
+                state = list(map(_without_rates, client.status()))
             acknowledge("answer " + json.dumps([answer, state]))
+
+
+def _without_rates(counts):
+    kept = {name: value for name, value in counts.items() if "per_second" not in name}
+    return {name: _without_rates(value) if isinstance(value, dict) else value for name, value in kept.items()}
 
 
 def _answers(outcome):
@@ -80,7 +113,8 @@ def _left_in(path):
     """Ids get their suffixes by when the dataset was merged, so groups are compared by their first rows."""
     dataset = open_dataset(path)
     dataset.verify()
-    samples = [(sample.tokens.tolist(), sample.images, sample.adapter) for sample in dataset]
+    samples = [(sample.tokens.tolist(), sample.images, sample.adapter, sample.reward) for sample in dataset]
+    samples.append({name: column.to_pylist() for name, column in history_columns(dataset).items()})
     return samples, dataset.sample_index.group.tolist(), sorted(f.read_bytes() for f in path.glob("queue/puts/*"))
 
 

@@ -1,14 +1,16 @@
 """What all of a queue's files have in common: how they are synced, and how their faults are reported."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from datastream.errors import FormatError, StorageError
+from datastream.errors import DatastreamError, FormatError, StorageError
 
 QUEUE_FOLDER = "queue"
 """Where the queue's own files lie, inside its dataset's folder."""
+LOG = logging.getLogger("datastream.wire")
 
 
 def write_synced(path: Path, content: bytes | memoryview) -> None:
@@ -22,6 +24,8 @@ def write_synced(path: Path, content: bytes | memoryview) -> None:
 def writing_to(folder: Path) -> Iterator[None]:
     try:
         yield
+    except DatastreamError:
+        raise
     except OSError as error:
         raise StorageError(f"cannot write to {folder}: {error.strerror}.") from error
 

@@ -1,167 +1,186 @@
-"""Taking puts: each is checked, stored once for its key, and synced together with the others that wait."""
+"""The rules on the workers' side: each put is checked, stored once for its key, and given room by its source."""
 
-import hashlib
-import threading
-from collections import Counter
-from collections.abc import Iterable
-from concurrent.futures import Future
-from itertools import groupby, pairwise
+import time
+from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple
 
-import msgspec
-import numpy as np
-import pyarrow.compute as pc
 import xxhash
 
-from datastream.errors import WireError
-from datastream.rollout.groups import grouping_of
+from datastream.errors import ConfigError, WireError
 from datastream.sample.channel import merge_channels
-from datastream.sample.images.settings import ImageSettings, common_settings
-from datastream.sample.records import AdapterRef
+from datastream.sample.images.settings import common_settings
+from datastream.sample.origin import NO_FACTS, common_origin
+from datastream.sample.records import UNTRAINED_STATUSES
 from datastream.sample.samples import Samples
 from datastream.sample.schema import ChannelSpec, sample_schema
-from datastream.wire.codec import MAX_CHANNELS, decode
-from datastream.wire.queue.events import Group, Put
-from datastream.wire.queue.state import LOG, Patience, State, queue_name
+from datastream.wire.codec import MAX_CHANNELS, decode_as_one_scope
+from datastream.wire.protocol import DEFAULT_SOURCE, PutsReply, PutsRequest, RunEndedError, ScoresRequest
+from datastream.wire.queue import assembly
+from datastream.wire.queue.arrivals import Arrival, ArrivedGroup, arrivals_of
+from datastream.wire.queue.files import LOG
+from datastream.wire.queue.records import NAME_LENGTH, Declarations, Group, OpenGroup, PutFile
+from datastream.wire.queue.state import NotYetError, Patience, QueueLimits, QueueState, queue_name
+from datastream.wire.queue.tables import QueueTables
 
 _LABEL_LENGTH = 120
 
 
-class _Admitted(NamedTuple):
-    """A put that has its place in the queue, and waits to be synced."""
-
-    put: Put
-    rollouts: Counter[str | None]
-    samples: Counter[str | None]
-    outcome: Future[None]
-
-
 class Intake:
-    def __init__(self, state: State, *, max_waiting: int, max_put_bytes: int, needs_versions: bool) -> None:
-        self._state, self._max_waiting, self._max_put_bytes = state, max_waiting, max_put_bytes
-        self._needs_versions = needs_versions
-        self._admitted: dict[str, _Admitted] = {}
-        self._one_committer = threading.Lock()
-        self._warned_tenants: set[str | None] = set()
-        for lane in state.ledger.lanes.values():
-            self._warn_of_no_versions(entry.group for entry in lane.waiting.values())
+    def __init__(self, state: QueueState, limits: QueueLimits) -> None:
+        self._state, self._limits = state, limits
+        self._started = time.time()
 
-    def put(self, content: memoryview, key: str, patience: Patience) -> bool:
-        """Store wire bytes, unless their key has been used. Tell whether the key now holds these very bytes."""
-        state, samples = self._state, decode(content, max_bytes=self._max_put_bytes)
-        if not (groups := describe_groups(samples)):
-            return True
-        rollouts, sizes = Counter[str | None](), Counter[str | None]()
-        for tenant, run in groupby(groups, attrgetter("tenant")):
-            own = list(run)
-            rollouts[tenant] += sum([group.rollouts for group in own])
-            sizes[tenant] += sum([len(group.rows) for group in own])
-        digest = hashlib.sha256(msgspec.json.encode([key, sorted(rollouts, key=repr)])).hexdigest()[:32]
-        checksum, outcome = xxhash.xxh3_64_hexdigest(content), Future[None]()
-        file = state.files.write(content)  # the slow part, so outside the lock
-        with state.changed:
-            try:
-                while (stored := state.checksum_of(digest)) is None:
-                    if digest in self._admitted:
-                        state.changed.wait()
-                    elif problem := self._lack_of_room(rollouts):
-                        state.wait(patience, problem)
-                    else:
-                        channels, images = self._new_declarations(samples)
-                        put = Put(digest, file, len(content), checksum, groups, channels, key[:_LABEL_LENGTH], images)
-                        self._admitted[digest] = _Admitted(put, rollouts, sizes, outcome)
-                        break
-                else:
-                    state.files.remove(file)
-                    return stored == checksum
-            except BaseException:
-                state.files.remove(file)
-                raise
-        with self._one_committer:
-            if not outcome.done():
-                self._commit_all()
-        outcome.result()
-        return True
+    def put(self, request: PutsRequest, content: memoryview, patience: Patience) -> PutsReply:
+        """Store the puts of a request that have room. An error in any of them stores none."""
+        samples = decode_as_one_scope(content, self._limits.max_put_bytes)
+        arrivals = arrivals_of(samples, request.puts)
+        for arrival in arrivals:
+            self._check_versions(arrival)
+        checksum, unpacked = xxhash.xxh3_64_hexdigest(content), samples.table.get_total_buffer_size()
+        name = self._state.files.write(content)  # the slow part, so before the transaction
+        has_facts, is_used = samples.facts != NO_FACTS, False
 
-    def _commit_all(self) -> None:
-        """Sync the folder and the journal once for all puts that were admitted while the last ones were synced."""
-        state = self._state
-        with state.changed:
-            batch = list(self._admitted.values())
-        failure = None
+        def attempt(tables: QueueTables) -> PutsReply:
+            nonlocal is_used
+            file = PutFile(tables.counts.files, name, len(content), checksum, len(samples), unpacked, {}, has_facts)
+            reply = self._store(tables, request, arrivals, file)
+            if file.labels:
+                _declare(tables, samples, self._limits.mixed_templates)
+                is_used = True
+            return reply
+
         try:
-            state.files.sync_names()
-        except Exception as error:
-            failure = error
-        with state.changed:
-            try:
-                if failure is None:
-                    state.record(*(entry.put for entry in batch))
-            except Exception as error:  # their files stay until the next start, in case the journal has their lines
-                failure = error
-            for put, _, sizes, outcome in batch:
-                del self._admitted[put.key]
-                if failure is None:
-                    for tenant, samples in sizes.items():
-                        state.rates.add(tenant, "received", samples)
-                    self._warn_of_no_versions(put.groups)
-                    outcome.set_result(None)
-                else:
-                    outcome.set_exception(failure)
-            state.changed.notify_all()
+            return self._state.when_possible(attempt, patience)
+        finally:
+            if not is_used:
+                self._state.files.remove(name)
 
-    def _warn_of_no_versions(self, groups: Iterable[Group]) -> None:
-        for group in groups if self._needs_versions else ():
-            if group.oldest_version is None and group.tenant not in self._warned_tenants:
-                self._warned_tenants.add(group.tenant)
-                LOG.warning(
-                    "%s has a group without weight_versions, which --max-staleness will never drop. Set them on each "
-                    'sample. vLLM\'s server sends them only if a request has "return_weight_versions": true, and '
-                    "either engine only once its weights have been given a version.",
-                    queue_name(group.tenant),
-                )
+    def _check_versions(self, arrival: Arrival) -> None:
+        if self._limits.max_staleness is None or arrival.options.evaluation:
+            return
+        for group in arrival.groups:
+            for member in group.members:
+                if member.versions is None and (member.status == "pending" or member.status not in UNTRAINED_STATUSES):
+                    raise ConfigError(
+                        f"sample {member.rows[0]} has no weight_versions, so --max-staleness could never drop it. Set "
+                        'them on each rollout. vLLM sends them only if a request has "return_weight_versions": true, '
+                        "and either engine only once its weights have been given a version."
+                    )
 
-    def _lack_of_room(self, tenants: Iterable[str | None]) -> str | None:
-        for tenant in tenants:
-            admitted = sum(entry.rollouts[tenant] for entry in self._admitted.values())
-            if (waiting := self._state.lane(tenant).counters.waiting_rollouts + admitted) >= self._max_waiting:
+    def _store(self, tables: QueueTables, request: PutsRequest, arrivals: list[Arrival], file: PutFile) -> PutsReply:
+        no_room: dict[int, str] = {}
+        joined: dict[int, OpenGroup] = {}
+        for place, arrival in enumerate(arrivals):
+            if not arrival.groups or _is_repeat(tables, arrival, file):
+                continue
+            problem = self._lack_of_room(tables, arrival, request.endings)
+            if problem is not None:
+                no_room[place] = problem
+                continue
+            if not file.labels:
+                tables.add_file(file)
+                tables.counts.files += 1
+            joined |= {group.number: group for group in self._add(tables, arrival, file)}
+        if request.waits_for_room and len(no_room) == len(arrivals):
+            raise NotYetError(no_room[0])
+        if file.labels:
+            tables.finish_file(file, joined)
+        return PutsReply(tables.counts.endings, no_room)
+
+    def _lack_of_room(self, tables: QueueTables, arrival: Arrival, endings: int | None) -> str | None:
+        """Return why a put must wait, if it must. A worker that was putting during a run hears when that has ended."""
+        source, limit = arrival.options.source, self._limits.max_waiting
+        if arrival.options.evaluation:
+            return None
+        for tenant, groups in groupby(arrival.groups, attrgetter("tenant")):
+            lane = tables.lane(tenant)
+            waiting = lane.count(source, "waiting").rollouts - self._state.unusable.get(tenant, {}).get(source, 0)
+            is_news = endings is not None and endings < lane.ending
+            if lane.ending and (is_news or waiting >= limit):
+                raise RunEndedError(f"the run of {queue_name(tenant)} has ended, so this put was not stored.")
+            # A group that is half built must not time out because the rest of it was kept waiting.
+            if waiting >= limit and not all(_has_been_started(tables, group, arrival) for group in groups):
+                whose = "" if source == DEFAULT_SOURCE else f" of the source {source}"
                 return (
-                    f"{queue_name(tenant)} is full: {waiting} rollouts wait, and its limit is {self._max_waiting}. "
+                    f"{queue_name(tenant)} is full: {waiting} rollouts{whose} wait, and its limit is {limit}. "
                     "Nothing was stored. Put again when the trainer has caught up."
                 )
         return None
 
-    def _new_declarations(self, samples: Samples) -> tuple[list[ChannelSpec], ImageSettings | None]:
-        """Return the channels and the image processor that are new, or refuse a put that cannot join the others."""
-        ledger, channels, images = self._state.ledger, samples.channels, samples.image_processor
-        known = ledger.channels
-        admitted = (spec.channel() for entry in self._admitted.values() for spec in entry.put.channels)
-        if len(merged := merge_channels(known, admitted, channels)) > MAX_CHANNELS:
-            raise WireError(
-                f"with these samples the queue would have over {MAX_CHANNELS} channels. Serve a new folder."
-            )
-        earlier = [ledger.image_processor, *(entry.put.image_processor for entry in self._admitted.values())]
-        if common := common_settings([*(("the queue", settings) for settings in earlier), ("this put", images)]):
-            sample_schema(merged, (), common)
-        return [ChannelSpec.of(c) for c in channels if c not in known], None if ledger.image_processor else images
+    def _add(self, tables: QueueTables, arrival: Arrival, file: PutFile) -> list[OpenGroup]:
+        """Store one put, and return the open groups that it has joined."""
+        options, number = arrival.options, tables.counts.puts
+        tables.counts.puts += 1
+        tables.add_key(arrival.key, arrival.content)
+        file.labels[number] = options.key[:_LABEL_LENGTH]
+        whole: list[ArrivedGroup] = []
+        incomplete: list[ArrivedGroup] = []
+        samples: dict[str | None, int] = {}
+        for group in arrival.groups:
+            is_whole, size = options.group_size is None, samples.get(group.tenant, 0)
+            for member in group.members:
+                member.file, member.put = file.number, number
+                is_whole &= member.status != "pending"
+                size += len(member.rows)
+            samples[group.tenant] = size
+            (whole if is_whole else incomplete).append(group)
+        for tenant, size in samples.items():
+            tables.lane(tenant).puts += 1
+            self._state.rates.add(tenant, options.source, "received", size)
+        for tenant, run in groupby(whole, attrgetter("tenant")):
+            groups = [
+                Group(0, options.source, group.members, group.group_id and group.group_id[:NAME_LENGTH])
+                for group in run
+            ]
+            tables.add_groups(tables.lane(tenant), groups, "evaluation" if options.evaluation else "waiting")
+        joined = [open_group for group in incomplete for open_group in assembly.add_rollouts(tables, group, options)]
+        for open_group in joined:
+            assembly.close_if_complete(tables, open_group)
+        return joined
+
+    def score(self, request: ScoresRequest) -> list[bool]:
+        with self._state.transaction() as tables:
+            return [assembly.add_score(tables, score) for score in request.scores]
+
+    def time_out_groups(self) -> None:
+        """End the wait of the groups that have been open too long. A restart gives each its full time again."""
+        timeout, now = self._limits.group_timeout, time.time()
+        if timeout is None or now - self._started < timeout:
+            return
+        with self._state.transaction() as tables:
+            groups = tables.groups_opened_by(now - timeout)
+            for group in groups:
+                assembly.time_out(tables, group)
+        if groups:
+            LOG.warning("%d groups were not complete after %g seconds", len(groups), timeout)
 
 
-def describe_groups(samples: Samples) -> list[Group]:
-    """Return the groups in the order of their first samples."""
-    if not len(samples):
-        return []
-    rollout_of, group_of = grouping_of(samples)
-    rows = np.argsort(group_of, kind="stable")
-    starts = np.flatnonzero(np.diff(group_of[rows], prepend=-1))
-    rollouts = np.add.reduceat(rollout_of[rows] == rows, starts, dtype=np.int64).tolist()
-    versions, adapters = samples.table["weight_versions"], samples.table["adapter"]
-    oldest: list[int | None] = [None] * len(starts)
-    owners = rows[starts].searchsorted(group_of[pc.list_parent_indices(versions).to_numpy()]).tolist()
-    for owner, version in zip(owners, pc.list_flatten(versions).to_pylist(), strict=True):
-        oldest[owner] = version if (known := oldest[owner]) is None else min(known, version)
-    tenants: list[str | None] = [None] * len(starts)
-    if adapters.null_count < len(adapters):
-        tenants = [fields and AdapterRef(**fields).tenant for fields in adapters.take(rows[starts]).to_pylist()]
-    in_order, bounds = rows.tolist(), [*starts.tolist(), len(rows)]
-    return list(map(Group, tenants, [in_order[start:stop] for start, stop in pairwise(bounds)], rollouts, oldest))
+def _is_repeat(tables: QueueTables, arrival: Arrival, file: PutFile) -> bool:
+    stored = tables.content_of_key(arrival.key)
+    # Of a key from a journal, only the checksum of its wire bytes is known.
+    if stored is not None and stored not in (arrival.content.encode(), file.xxh3.encode()):
+        raise ConfigError(
+            f"the key {arrival.options.key!r:.80} was already used for different samples or options, so this put was "
+            "not stored. Use a new key."
+        )
+    return stored is not None
+
+
+def _has_been_started(tables: QueueTables, group: ArrivedGroup, arrival: Arrival) -> bool:
+    address = assembly.address_of(group, arrival.options)
+    return address is not None and tables.open_group_at(address) is not None
+
+
+def _declare(tables: QueueTables, samples: Samples, mixed_templates: bool) -> None:
+    """Note what is new about the samples, or refuse them if they could not be joined with the others."""
+    known = tables.declarations()
+    specs = list(map(ChannelSpec.of, samples.channels))
+    images = common_settings([("the queue", known.image_processor), ("this put", samples.image_processor)])
+    origin = common_origin([("the queue", known.origin), ("this put", samples.origin)], mixed_templates)
+    if (images, origin) == (known.image_processor, known.origin) and all(spec in known.channels for spec in specs):
+        return
+    channels = merge_channels((spec.channel() for spec in known.channels), samples.channels)
+    if len(channels) > MAX_CHANNELS:
+        raise WireError(f"with these samples the queue would have over {MAX_CHANNELS} channels. Serve a new folder.")
+    sample_schema(channels, (), images)
+    tables.declare(Declarations(list(map(ChannelSpec.of, channels)), images, origin))

@@ -1,7 +1,7 @@
-"""One file of wire bytes for each put that is still needed.
+"""The files of wire bytes that are still needed.
 
-A file is NAME.pending until the journal names it, and NAME.arrows from then on. So a pending file that the journal
-does not name was never acknowledged, and any other that it does not name shows that the journal has lost its end.
+A file is NAME.arrows only while the database names it, and NAME.pending before and after. So a pending file that
+the database does not name can go, and any other that it does not name shows that the database is out of date.
 """
 
 import re
@@ -14,8 +14,8 @@ import pyarrow as pa
 import xxhash
 
 from datastream.store.folder import sync_names
-from datastream.wire.queue.events import Put
 from datastream.wire.queue.files import damaged, write_synced, writing_to
+from datastream.wire.queue.records import PutFile
 
 _MAP_BYTES = 1 << 20  # a process can map only so many files, and a step may have very many small ones
 _NAME = re.compile(r"[0-9a-f]{32}\.(arrows|pending)")
@@ -32,7 +32,7 @@ class PutFiles:
         name = uuid.uuid4().hex
         with writing_to(self.folder):
             try:
-                write_synced(self._paths(name)[0], content)
+                write_synced(self._pending(name), content)
             except OSError:
                 self.remove(name)
                 raise
@@ -44,32 +44,37 @@ class PutFiles:
 
     def confirm(self, name: str) -> None:
         with suppress(OSError):  # either name can be read, and the next start tries again
-            Path.replace(*self._paths(name))
+            self._pending(name).replace(self._confirmed(name))
 
-    def read(self, put: Put) -> pa.Buffer:
-        pending, path = self._paths(put.file)
-        opener = pa.memory_map if put.bytes >= _MAP_BYTES else pa.OSFile
-        for candidate in (path, pending):
-            with suppress(FileNotFoundError), opener(str(candidate)) as file:
-                if file.size() != put.bytes:
+    def withdraw(self, name: str) -> None:
+        """Make a file pending again, before the database forgets it."""
+        with writing_to(self.folder), suppress(FileNotFoundError):
+            self._confirmed(name).replace(self._pending(name))
+
+    def remove(self, name: str) -> None:
+        """Delete a pending file."""
+        with suppress(OSError):  # the next start tries again
+            self._pending(name).unlink()
+
+    def read(self, file: PutFile) -> pa.Buffer:
+        path = self._confirmed(file.name)
+        opener = pa.memory_map if file.bytes >= _MAP_BYTES else pa.OSFile
+        for candidate in (path, self._pending(file.name), path):  # it may be renamed between two tries
+            with suppress(FileNotFoundError), opener(str(candidate)) as opened:
+                if opened.size() != file.bytes:
                     break
-                content = file.read_buffer()
-                if xxhash.xxh3_64_hexdigest(content) != put.xxh3:
-                    raise damaged(path, "its checksum is not the one in the journal")
+                content = opened.read_buffer()
+                if xxhash.xxh3_64_hexdigest(content) != file.xxh3:
+                    raise damaged(path, "its checksum is not the one that the queue recorded")
                 return content
-        raise damaged(path, f"it is missing, or does not have the {put.bytes} bytes that the journal says")
-
-    def remove(self, name: str) -> bool:
-        try:
-            for path in self._paths(name):
-                path.unlink(missing_ok=True)
-        except OSError:
-            return False
-        return True
+        raise damaged(path, f"it is missing, or does not have the {file.bytes} bytes that the queue recorded")
 
     def others(self, known: Collection[str], suffix: str) -> list[Path]:
         found = (path for path in self.folder.iterdir() if _NAME.fullmatch(path.name))
         return sorted(path for path in found if path.suffix == suffix and path.stem not in known)
 
-    def _paths(self, name: str) -> tuple[Path, Path]:
-        return self.folder / f"{name}.pending", self.folder / f"{name}.arrows"
+    def _pending(self, name: str) -> Path:
+        return self.folder / f"{name}.pending"
+
+    def _confirmed(self, name: str) -> Path:
+        return self.folder / f"{name}.arrows"

@@ -1,38 +1,67 @@
-"""A queue's ledger together with its files: checking them at a start, and changing both in step."""
+"""A queue's database together with its files, and the transactions in which both change."""
 
-import logging
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import filelock
 
-from datastream.errors import FormatError, QueueError, QueueTimeoutError, StorageError
-from datastream.store.folder import LocalFolder
-from datastream.store.manifest import MANIFEST
-from datastream.wire.queue.events import Event, Put
-from datastream.wire.queue.files import QUEUE_FOLDER, damaged, writing_to
-from datastream.wire.queue.journal import Journal
-from datastream.wire.queue.keys import Keys
-from datastream.wire.queue.ledger import Lane, Ledger
+from datastream.errors import DatastreamError, QueueError, QueueTimeoutError, StorageError
+from datastream.wire.queue.files import QUEUE_FOLDER
+from datastream.wire.queue.opening import open_database
 from datastream.wire.queue.put_files import PutFiles
 from datastream.wire.queue.rates import Rates
+from datastream.wire.queue.tables import QueueTables
 
 Patience = Callable[[], float]
 """Returns for how many more seconds the caller will wait."""
 
-LOG = logging.getLogger("datastream.wire")
+_Result = TypeVar("_Result")
 _CHECK_PATIENCE_EVERY = 0.2
+_MOST_REQUESTS_A_COMMIT = 64
 
 
-class State:
-    """Each change goes to the journal first and to the ledger second, both under the lock of `changed`."""
+@dataclass(frozen=True)
+class QueueLimits:
+    """The options of a `Server` that its rules depend on."""
+
+    max_staleness: int | None
+    max_waiting: int
+    max_put_bytes: int
+    group_timeout: float | None = None
+    mixed_templates: bool = False
+
+
+class NotYetError(Exception):
+    """A request has to wait. The message says what for."""
+
+
+@dataclass
+class _Commit:
+    """Requests that are written to disk together."""
+
+    requests: int = 0
+    has_changes: bool = False
+    new_files: list[str] = field(default_factory=list)
+    unneeded_files: list[str] = field(default_factory=list)
+    outcome: Future[None] = field(default_factory=Future)
+
+
+class QueueState:
+    """Holds a folder until `close`. Nothing that outlasts a restart is kept in memory."""
 
     def __init__(self, folder: Path, *, has_dataset: bool) -> None:
         self.folder, self.has_dataset, own = folder, has_dataset, folder / QUEUE_FOLDER
-        self.changed, self.ledger, self.rates = threading.Condition(), Ledger(), Rates()
-        self.files, self.journal = PutFiles(own), Journal(own)
+        self.files, self.rates = PutFiles(own), Rates()
+        self.unusable: dict[str | None, dict[str, int]] = {}
+        """For each tenant and source, the waiting rollouts that the next step is known to drop. They take no room."""
+        self._turn, self._in_line = threading.Lock(), list[None]()
+        self._commit = _Commit()
+        self._changed, self._changes = threading.Condition(), 0
         self._is_closed = False
         with ExitStack() as stack:
             # The kernel releases this lock when its holder dies, so a killed server blocks nobody.
@@ -40,89 +69,124 @@ class State:
                 stack.enter_context(filelock.FileLock(own / ".lock", blocking=False, thread_local=False))
             except filelock.Timeout:
                 raise StorageError(f"another server is using {own}. Stop it, or use another folder.") from None
-            self._keys = Keys(own)
-            stack.callback(self._keys.close)
-            self._recover()
+            self._database = open_database(folder, self.files)
+            stack.callback(self._database.close)
             self._closing = stack.pop_all()
+        self.path = self._database.path
 
-    def _recover(self) -> None:
-        ledger, is_new = self.ledger, not self.journal.path.exists()
-        version = None if is_new else self.journal.replay(ledger.apply)
-        known = {*(put.file for put in ledger.puts.values()), *ledger.unneeded_files}
-        unknown, keys = self.files.others(known, ".arrows"), self._keys.count_puts()
-        if keys > ledger.put_count or (unknown and version != 1):
-            raise self.journal.damaged("it is missing" if is_new else "it lacks puts that the other files have")
-        if keys < ledger.put_count - len(ledger.recent_keys):
-            raise damaged(self._keys.path, "it lacks the keys of puts that the journal has")
-        self.dataset_samples()
-        for put in ledger.puts.values():
-            self.files.read(put)
-        # All is well, so from here on files may change.
-        for path in unknown:  # version 1 had no pending name, so this may or may not have been acknowledged
-            with writing_to(path.parent):
-                kept = path.replace(path.with_suffix(".unknown"))
-            LOG.warning("the journal does not name the put in %s, so it is not served", kept)
-        for path in self.files.others((), ".pending"):
-            (self.files.confirm if path.stem in known else self.files.remove)(path.stem)
-        self._remove_unneeded()
-        if version in (None, 1):
-            self._compact()
+    @contextmanager
+    def transaction(self) -> Iterator[QueueTables]:
+        """Read or change the state alone. An error undoes the block, and nothing leaves it before it is on disk.
 
-    def dataset_samples(self) -> int:
-        """Return the size of the dataset. A write onto another than the journal knows would lose or double samples."""
-        manifest, ledger = LocalFolder(self.folder).manifest(), self.ledger
-        stored = manifest.samples if manifest else 0
-        if self.has_dataset and stored not in (ledger.dataset_samples, ledger.copying and ledger.copying.samples):
-            raise damaged(
-                self.journal.path if stored > ledger.dataset_samples else self.folder / MANIFEST,
-                f"the dataset has {stored} samples, but the journal has copied {ledger.dataset_samples} to it",
-            )
-        return stored
-
-    def record(self, *events: Event) -> None:
-        with self.changed:
-            if self._is_closed:
-                raise QueueError("the server has stopped.")
-            self.journal.append(events)
-            for event in events:
-                if isinstance(event, Put):
-                    self.files.confirm(event.file)
-                self.ledger.apply(event)
-            self._remove_unneeded()
-            self.changed.notify_all()
-            if self.journal.is_long:
+        Requests that arrive during a commit take their turns after it, and the last of them commits for all.
+        """
+        commit = None
+        self._in_line.append(None)
+        try:
+            with self._turn:
+                self._in_line.pop()
+                if self._is_closed:
+                    raise QueueError("the server has stopped.")
+                commit = self._commit
+                commit.requests += 1
                 try:
-                    self._compact()
-                except (StorageError, FormatError) as error:  # the events stand, so their caller must not hear of it
-                    LOG.warning("the journal was not compacted, and grows meanwhile: %s", error)
-                    self.journal.postpone_snapshot()
+                    with self._savepoint() as tables:
+                        yield tables
+                finally:
+                    is_due = not self._in_line or commit.requests >= _MOST_REQUESTS_A_COMMIT
+                    if is_due or not self._database.in_transaction:
+                        self._finish_commit()
+        finally:
+            if commit is not None:
+                commit.outcome.result()
 
-    def _remove_unneeded(self) -> None:
-        self.ledger.unneeded_files = [name for name in self.ledger.unneeded_files if not self.files.remove(name)]
+    @contextmanager
+    def _savepoint(self) -> Iterator[QueueTables]:
+        database, commit = self._database, self._commit
+        if not database.in_transaction:
+            database.execute("BEGIN")
+        database.execute("SAVEPOINT request")
+        tables = QueueTables(database)
+        try:
+            yield tables
+            has_changes = tables.finish()
+            for name in tables.unneeded_files:
+                self.files.withdraw(name)
+        except BaseException:
+            if database.in_transaction:  # on a full disk, SQLite may have undone all
+                self._undo_request()
+            raise
+        commit.has_changes |= has_changes
+        commit.new_files += tables.new_files
+        commit.unneeded_files += tables.unneeded_files
 
-    def _compact(self) -> None:
-        self.files.sync_names()  # or a deleted file could come back, when no journal names it any more
-        self._keys.add(self.ledger.recent_keys, self.ledger.put_count)
-        self.journal.restart_with(self.ledger.snapshot())
-        self.ledger.recent_keys.clear()
+    def _undo_request(self) -> None:
+        try:
+            self._database.execute("ROLLBACK TO request")
+        except DatastreamError:
+            self._database.execute("ROLLBACK")
 
-    def checksum_of(self, key: str) -> str | None:
-        """Return that of the put which a key has stored, if any."""
-        recent = self.ledger.recent_keys
-        return recent.get(key) or (self._keys.checksum_of(key) if self.ledger.put_count > len(recent) else None)
+    def _finish_commit(self) -> None:
+        commit, self._commit = self._commit, _Commit()
+        try:
+            if not self._database.in_transaction:
+                if commit.requests > 1:
+                    raise StorageError(f"cannot write to {self.path}. Check that its disk has room.")
+            else:
+                if commit.new_files or commit.unneeded_files:
+                    self.files.sync_names()
+                self._database.execute("COMMIT")
+        except Exception as error:  # new files stay until the next start, in case the commit did reach the disk
+            with suppress(DatastreamError):
+                self._database.execute("ROLLBACK")
+            commit.outcome.set_exception(error)
+            return
+        for name in commit.new_files:
+            if name not in commit.unneeded_files:
+                self.files.confirm(name)
+        for name in commit.unneeded_files:
+            self.files.remove(name)
+        commit.outcome.set_result(None)
+        if commit.has_changes:
+            self.wake()
 
-    def lane(self, tenant: str | None) -> Lane:
-        return self.ledger.lanes.get(tenant) or Lane()
+    def when_possible(self, attempt: Callable[[QueueTables], _Result], patience: Patience) -> _Result:
+        """Run `attempt` in a transaction, and again after each change for as long as it raises `NotYetError`."""
+        while True:
+            seen = self._changes
+            try:
+                with self.transaction() as tables:
+                    return attempt(tables)
+            except NotYetError as error:
+                problem = str(error)
+            while True:
+                seconds = patience()
+                if seconds <= 0:
+                    raise QueueTimeoutError(problem)
+                with self._changed:
+                    if self._changes != seen or self._changed.wait(min(seconds, _CHECK_PATIENCE_EVERY)):
+                        break
 
-    def wait(self, patience: Patience, problem: str) -> None:
-        if (seconds := patience()) <= 0:
-            raise QueueTimeoutError(problem)
-        self.changed.wait(min(seconds, _CHECK_PATIENCE_EVERY))
+    def wake(self) -> None:
+        """Let the requests that wait try again."""
+        with self._changed:
+            self._changes += 1
+            self._changed.notify_all()
+
+    def free_files(self, tables: QueueTables) -> None:
+        """Have the files that nothing needs deleted with this transaction."""
+        if not self.has_dataset and tables.unfinished_copy() is None:
+            tables.counts.copied_groups = tables.counts.groups
+        tables.forget_unneeded_files()
 
     def close(self) -> None:
-        with self.changed:
-            self._is_closed = True
-            self._closing.close()
+        with self._turn:
+            if not self._is_closed:
+                self._is_closed = True
+                self._finish_commit()
+                with suppress(DatastreamError):  # one file again, which can also be read from a read-only copy
+                    self._database.execute("PRAGMA journal_mode = DELETE")
+                self._closing.close()
 
 
 def queue_name(tenant: str | None) -> str:

@@ -1,198 +1,253 @@
-"""The rules on the trainer's side: which run a queue serves, and which groups form each of its steps."""
+"""The rules on the trainer's side: which run a queue serves, and forming, undoing and releasing its steps."""
 
-from collections.abc import Iterable
-
-import msgspec
+import uuid
+from collections.abc import Collection, Sequence
 
 from datastream.errors import ConfigError, QueueError
-from datastream.wire.protocol import (
-    ClaimRequest,
-    ReleaseRequest,
-    Request,
-    RowsRequest,
-    StepChangedError,
-    StepRequest,
-)
-from datastream.wire.queue import events
-from datastream.wire.queue.held import HeldStep, Pick, Placed
-from datastream.wire.queue.ledger import UNNAMED_RUN, Lane
-from datastream.wire.queue.reading import describe_rows
-from datastream.wire.queue.state import LOG, Patience, State, queue_name
+from datastream.wire.protocol import ClaimRequest, ReleaseRequest, Request, RowsRequest, StepChangedError, StepRequest
+from datastream.wire.queue import assembly
+from datastream.wire.queue.choosing import StepChooser
+from datastream.wire.queue.files import LOG, damaged
+from datastream.wire.queue.reading import HeldStep
+from datastream.wire.queue.records import UNNAMED_RUN, FormedStep, Group, Lane, MixCredit, Staleness
+from datastream.wire.queue.state import NotYetError, Patience, QueueLimits, QueueState, queue_name
+from datastream.wire.queue.tables import QueueTables
+
+_NO_STEP = -1
 
 
-class Steps:
-    def __init__(self, state: State, *, max_staleness: int | None, max_waiting: int) -> None:
-        self._state, self._max_staleness, self._max_waiting = state, max_staleness, max_waiting
+class StepKeeper:
+    def __init__(self, state: QueueState, limits: QueueLimits) -> None:
+        self._state, self._limits = state, limits
 
     def claim(self, request: ClaimRequest) -> None:
         if request.run is None:
             raise ConfigError("only a client with a run can claim a queue. Make it with Client(url, run=NAME).")
-        with self._state.changed:
-            if request.old_rollouts != "error" and self._state.lane(request.tenant).run not in (None, request.run):
-                self._state.record(events.Claim(request.tenant, request.run, request.old_rollouts))
-            self._own_lane(request)
+        with self._state.transaction() as tables:
+            lane = tables.lane(request.tenant)
+            if request.old_rollouts != "error" and lane.run not in (None, request.run):
+                self._take_from_run(tables, lane, keeps_rollouts=request.old_rollouts == "train")
+                lane.run = request.run
+            _start_run(tables, request)
 
-    def _own_lane(self, request: Request, *, claims: bool = True) -> Lane:
-        """Return the request's queue. The first run to use it has it, and a request without a run is let through."""
-        owner = self._state.lane(request.tenant).run
-        if request.run is not None and owner not in (None, request.run):
-            other = "an earlier run" if owner == UNNAMED_RUN else f"the run {owner}"
-            raise QueueError(
-                f"{queue_name(request.tenant)} serves {other}, and its rollouts were sampled for that one. Resume "
-                "that run, or serve a new folder. Or take the queue over: --old-rollouts drop discards them, and "
-                "--old-rollouts train uses them."
-            )
-        if request.run is not None and owner is None and claims:
-            self._state.record(events.Claim(request.tenant, request.run))
-        return self._state.lane(request.tenant)
+    def _take_from_run(self, tables: QueueTables, lane: Lane, *, keeps_rollouts: bool) -> None:
+        for step in tables.held_steps(lane):
+            tables.undo_step(lane, step)
+        if not keeps_rollouts:
+            for group in tables.open_groups_of(lane):
+                assembly.close(tables, group, "waiting")
+            groups = [group for source in lane.counts for group in tables.waiting_groups(lane, source)]
+            if groups:
+                tables.move(lane, groups, "waiting", "set_aside")
+                lane.last_set_aside = "they were sampled for an earlier run"
+        tables.log_groups(lane, _NO_STEP)  # their rewards are not the new run's
+        lane.released, lane.last_step, lane.credit = -1, None, MixCredit()
+        lane.first_own_group = tables.counts.groups
+        lane.revision += 1
+        self._state.unusable.pop(lane.tenant, None)
+        self._state.free_files(tables)
+
+    def finish(self, request: Request) -> None:
+        with self._state.transaction() as tables:
+            lane = _own_lane(tables, request)
+            if not lane.ending:
+                tables.counts.endings += 1
+                lane.ending = tables.counts.endings
+
+    def remove(self, request: Request) -> None:
+        with self._state.transaction() as tables:
+            lane = _own_lane(tables, request)
+            self._take_from_run(tables, lane, keeps_rollouts=False)
+            tables.remove_lane(lane)
+            self._state.rates.forget(request.tenant)
 
     def step(self, request: StepRequest, patience: Patience) -> HeldStep:
         """Return a step. The first request to find enough rollouts for it decides which it has."""
-        state, tenant, step = self._state, request.tenant, request.step
-        with state.changed:
-            has_looked = False
-            while step not in (lane := self._own_lane(request)).steps:
-                if step <= lane.released:
-                    raise QueueError(
-                        f"step {step} is gone: {queue_name(tenant)} was released up to step {lane.released}. "
-                        "Resume from a later checkpoint, or on a new folder."
-                    )
-                # Each put wakes this loop, and it would be quadratic to go through a short queue each time.
-                is_worth_a_look = not has_looked or lane.counters.waiting_rollouts >= request.batch_size
-                if is_worth_a_look and (groups := self._choose(request)):
-                    state.record(events.StepFormed(tenant, step, request.batch_size, request.policy_version, groups))
-                    state.rates.add(tenant, "served", lane.steps[step].size)
-                else:
-                    state.wait(
-                        patience, f"step {step} needs {request.batch_size} rollouts, but {self._supply(tenant)}."
-                    )
-                has_looked = True
-            first = lane.steps[step].formed
-            # A run that has resumed has newer weights by now, and is known to be the same one by its name.
-            is_alike = request.run is not None or first.policy_version == request.policy_version
-            if first.batch_size != request.batch_size or not is_alike:
-                raise QueueError(
-                    f"step {step} was made with batch_size={first.batch_size} and policy_version="
-                    f"{first.policy_version}, but this request has {request.batch_size} and {request.policy_version}. "
-                    "Every rank, and a resumed run, must ask with the same values. To change them, serve a new folder."
-                )
-            return lane.steps[step]
+        chooser: StepChooser | None = None
+
+        def attempt(tables: QueueTables) -> HeldStep:
+            nonlocal chooser
+            lane = _own_lane(tables, request)
+            formed = tables.held_step(lane, request.step)
+            if formed is not None:
+                return _asked_again(tables, formed, request)
+            self._check_can_form(lane, request)
+            if chooser is None or chooser.revision != lane.revision:
+                chooser = StepChooser(request, lane, self._limits.max_staleness)
+            if chooser.advance(tables, lane):
+                return self._form(tables, lane, request, chooser)
+            # Or a queue that is full of groups which the step will drop would never take another.
+            if chooser.unusable != self._state.unusable.get(lane.tenant, {}):
+                self._state.unusable[lane.tenant] = chooser.unusable.copy()
+                self._state.wake()
+            raise NotYetError(chooser.shortage(lane) + _rollouts_elsewhere(tables, lane) + ".")
+
+        if request.run is not None:
+            with self._state.transaction() as tables:
+                lane = tables.lane(request.tenant)
+                if lane.run is None or (lane.ending and tables.held_step(lane, request.step) is None):
+                    _start_run(tables, request)
+        return self._state.when_possible(attempt, patience)
+
+    def _check_can_form(self, lane: Lane, request: StepRequest) -> None:
+        if request.step <= lane.released:
+            raise QueueError(
+                f"step {request.step} is gone: {queue_name(lane.tenant)} was released up to step {lane.released}. "
+                "Resume from a later checkpoint, or on a new folder."
+            )
+        if request.batch_size > self._limits.max_waiting:
+            raise ConfigError(
+                f"batch_size is {request.batch_size}, but the server lets only {self._limits.max_waiting} rollouts "
+                "wait. Raise its --max-waiting."
+            )
+
+    def _form(self, tables: QueueTables, lane: Lane, request: StepRequest, chooser: StepChooser) -> HeldStep:
+        tables.move(lane, chooser.stale, "waiting", "stale")
+        if chooser.stale:
+            LOG.warning(
+                "%s dropped %d stale groups at weight version %d",
+                queue_name(lane.tenant),
+                len(chooser.stale),
+                request.policy_version,
+            )
+        tables.move(lane, chooser.passed_over, "waiting", "passed_over")
+        if chooser.bad:
+            _set_aside(tables, lane, [group for group, _ in chooser.bad], chooser.bad[-1][1])
+        groups = sorted(chooser.chosen, key=lambda group: group.number)
+        step = FormedStep(
+            serial=tables.counts.steps,
+            id=uuid.uuid4().hex,
+            tenant=lane.tenant,
+            batch_size=request.batch_size,
+            staleness=Staleness.of(request.step, request.policy_version, [group.oldest_version for group in groups]),
+            groups=[group.number for group in groups],
+            logged_groups=tables.log_groups(lane, tables.counts.steps),
+            refill=request.refill,
+            advantages=request.advantage_rule,
+            credit_before=lane.credit,
+        )
+        tables.counts.steps += 1
+        tables.save_step(step)
+        tables.move(lane, groups, "waiting", "held", step)
+        lane.steps += 1
+        lane.held_steps += 1
+        lane.run, lane.ending = lane.run or UNNAMED_RUN, 0
+        lane.last_step, lane.credit = step.staleness, chooser.credit()
+        self._state.unusable.pop(lane.tenant, None)
+        self._count_served(lane, groups, 1)
+        return HeldStep(step, groups, tables.files_of(groups))
+
+    def _count_served(self, lane: Lane, groups: Sequence[Group], sign: int) -> None:
+        for source in {group.source for group in groups}:
+            samples = sum([len(member.rows) for group in groups if group.source == source for member in group.members])
+            self._state.rates.add(lane.tenant, source, "served", sign * samples)
+
+    def check_is_held(self, request: RowsRequest) -> None:
+        """Refuse a request unless the queue still has the very step that its client has opened."""
+        with self._state.transaction() as tables:
+            _check_is_held(tables, request)
 
     def held(self, request: RowsRequest) -> HeldStep:
-        """Return the very step that a client has opened."""
-        with self._state.changed:
-            held = self._own_lane(request, claims=False).steps.get(request.step)
-            if held is None or held.id != request.step_id:
-                raise StepChangedError(
-                    f"step {request.step} is no longer as it was when it was opened: it was released, a group of it "
-                    "was set aside, or the queue is a new one. Open it again."
-                )
-            return held
+        with self._state.transaction() as tables:
+            return _with_groups(tables, self._opened(tables, request))
 
-    def _choose(self, request: StepRequest) -> list[int] | None:
-        """Return the first fresh groups, once they fill `batch_size` or the next one would not fit."""
-        tenant, batch_size = request.tenant, request.batch_size
-        if batch_size > self._max_waiting:
-            raise ConfigError(
-                f"batch_size is {batch_size}, but the server lets only {self._max_waiting} rollouts wait. "
-                "Raise its --max-waiting."
-            )
-        oldest_allowed = 0 if self._max_staleness is None else request.policy_version - self._max_staleness
-        chosen: list[int] = []
-        stale, oversized, room = [], [], batch_size
-        for number, placed in self._state.lane(tenant).waiting.items():
-            group = placed.group
-            if group.oldest_version is not None and group.oldest_version < oldest_allowed:
-                stale.append(number)
-            elif group.rollouts > batch_size and request.skip_oversized:
-                oversized.append(events.SetAside(tenant, [number], self._too_large(placed, batch_size)))
-            elif group.rollouts > batch_size and not chosen:
-                raise ConfigError(
-                    f"{self._too_large(placed, batch_size)}. Raise batch_size, or set such groups aside with "
-                    "--bad-rollouts skip or skip_oversized=True."
-                )
-            else:
-                room -= group.rollouts
-                if room >= 0:
-                    chosen.append(number)
-                if room <= 0:
-                    break
-        # Even if the step must wait, or a queue that is full of such groups would never take another.
-        if stale:
-            self._state.record(events.Drop(tenant, stale))
-            LOG.warning(
-                "%s dropped %d groups older than weight version %d", queue_name(tenant), len(stale), oldest_allowed
-            )
-        for event in oversized:
-            self._record_set_aside(event)
-        return chosen if room <= 0 else None
+    def _opened(self, tables: QueueTables, request: RowsRequest) -> FormedStep:
+        step = tables.held_step(_check_is_held(tables, request), request.step)
+        if step is None:
+            raise damaged(self._state.path, "it has lost a step")
+        return step
 
-    def _too_large(self, placed: Placed, batch_size: int) -> str:
-        pick = Pick(placed.put, self._state.ledger.puts[placed.put], placed.group.rows)
-        return (
-            f"batch_size is {batch_size}, but the next group has {placed.group.rollouts} rollouts: "
-            f"{describe_rows(self._state, [pick], [0])[0]}"
-        )
+    def set_aside(self, request: RowsRequest, groups: Collection[int], reason: str) -> None:
+        """Take some groups out of a step, which the next request forms again."""
+        with self._state.transaction() as tables:
+            held, lane = _with_groups(tables, self._opened(tables, request)), tables.lane(request.tenant)
+            tables.undo_step(lane, held.formed)
+            _set_aside(tables, lane, [group for group in held.groups if group.number in groups], reason)
+            self._count_served(lane, held.groups, -1)
 
-    def _supply(self, tenant: str | None) -> str:
-        counters = self._state.lane(tenant).counters
-        text = f"{queue_name(tenant)} has {counters.waiting_rollouts}"
-        if counters.stale_samples:
-            text += f", and has dropped {counters.stale_samples} stale samples"
-        if counters.set_aside_samples:
-            text += f", and has set aside {counters.set_aside_samples} samples"
-        others = (other for other, lane in self._state.ledger.lanes.items() if lane.waiting and other != tenant)
-        for other in () if counters.puts else others:
-            whose = "that name no adapter" if other is None else f"of adapter {other:.200}"
-            return f"{text}. Rollouts {whose} are waiting in a queue of their own"
-        return text
-
-    def set_aside(self, step: HeldStep, rows: Iterable[int], reason: str) -> None:
-        """Take the groups of some rows out of a step, which the next request forms again. The lock must be held."""
-        places = [(pick.number, row) for pick in step.picks for row in pick.rows]
-        bad = {places[row] for row in rows}
-        groups = [
-            number
-            for number, entry in zip(step.formed.groups, step.groups, strict=True)
-            if any((entry.put, row) in bad for row in entry.group.rows)
-        ]
-        if groups:
-            self._record_set_aside(events.SetAside(step.formed.tenant, groups, reason, step.formed.step))
-            self._state.rates.add(step.formed.tenant, "served", -step.size)
-
-    def _record_set_aside(self, event: events.SetAside) -> None:
-        self._state.record(event)
-        LOG.warning("%s set aside %d groups: %r", queue_name(event.tenant), len(event.groups), event.reason)
+    def record_advantages(self, request: RowsRequest, content: memoryview) -> None:
+        with self._state.transaction() as tables:
+            step = self._opened(tables, request)
+            if self._state.has_dataset:
+                tables.save_advantages(step, content)
 
     def release(self, request: ReleaseRequest) -> None:
-        with self._state.changed:
-            lane = self._own_lane(request, claims=False)
-            newest = max(lane.steps, default=lane.released)
+        with self._state.transaction() as tables:
+            lane = _own_lane(tables, request)
+            newest = tables.newest_held_step(lane)
+            if newest is None:
+                newest = lane.released
             # A run may have come here from another queue, and then it releases steps that this one never served.
             if request.run is None and request.step > newest >= 0:
                 name = queue_name(request.tenant)
                 raise QueueError(f"step {request.step} cannot be released, since {name} has not served it yet.")
-            if (step := min(request.step, newest)) > lane.released:
-                self._state.record(events.Release(request.tenant, step))
+            lane.released = max(lane.released, min(request.step, newest))
+            for step in tables.held_steps(lane, up_to=lane.released):
+                tables.release_step(lane, step)
+            self._state.free_files(tables)
 
-    def remove(self, request: Request) -> None:
-        with self._state.changed:
-            if request.tenant in self._state.ledger.lanes:
-                self._own_lane(request, claims=False)
-                self._state.record(events.Remove(request.tenant))
-                self._state.rates.forget(request.tenant)
 
-    def status(self, tenant: str | None, step: HeldStep | None = None) -> dict[str, object]:
-        """Return a queue's counters and rates, and the staleness of `step` or else of its newest."""
-        with self._state.changed:
-            lane, rates = self._state.lane(tenant), self._state.rates
-            last = step.staleness if step else lane.last_step
-            return {
-                "adapter": tenant,
-                "run": lane.run,
-                **msgspec.structs.asdict(lane.counters),
-                "received_per_second": round(rates.per_second(tenant, "received"), 2),
-                "served_per_second": round(max(rates.per_second(tenant, "served"), 0.0), 2),
-                **(msgspec.structs.asdict(last) if last else dict.fromkeys(events.LastStep.__struct_fields__)),
-                "last_set_aside": lane.last_set_aside,
-            }
+def _own_lane(tables: QueueTables, request: Request) -> Lane:
+    """Return the request's queue, unless that serves another run. A request without a run is let through."""
+    lane = tables.lane(request.tenant)
+    if request.run is not None and lane.run not in (None, request.run):
+        other = "an earlier run" if lane.run == UNNAMED_RUN else f"the run {lane.run}"
+        raise QueueError(
+            f"{queue_name(request.tenant)} serves {other}, and its rollouts were sampled for that one. Resume "
+            "that run, or serve a new folder. Or take the queue over: --old-rollouts drop discards them, and "
+            "--old-rollouts train uses them."
+        )
+    return lane
+
+
+def _start_run(tables: QueueTables, request: Request) -> None:
+    lane = _own_lane(tables, request)
+    lane.run, lane.ending = request.run, 0
+
+
+def _check_is_held(tables: QueueTables, request: RowsRequest) -> Lane:
+    lane = _own_lane(tables, request)
+    if not tables.holds(lane, request.step, request.step_id):
+        raise StepChangedError(
+            f"step {request.step} is no longer as it was when it was opened: it was released, a group of it "
+            "was set aside, or the queue is a new one. Open it again."
+        )
+    return lane
+
+
+def _asked_again(tables: QueueTables, step: FormedStep, request: StepRequest) -> HeldStep:
+    version = step.staleness.policy_version
+    # A run that has resumed has newer weights by now, and is known to be the same one by its name.
+    is_alike = request.run is not None or version == request.policy_version
+    if step.batch_size != request.batch_size or not is_alike:
+        raise QueueError(
+            f"step {request.step} was made with batch_size={step.batch_size} and policy_version={version}, but this "
+            f"request has {request.batch_size} and {request.policy_version}. "
+            "Every rank, and a resumed run, must ask with the same values. To change them, serve a new folder."
+        )
+    if request.advantage_rule not in (None, step.advantages):
+        step.advantages, step.id = request.advantage_rule, uuid.uuid4().hex
+        tables.save_step(step)
+    return _with_groups(tables, step)
+
+
+def _with_groups(tables: QueueTables, step: FormedStep) -> HeldStep:
+    groups = tables.groups(step.groups)
+    return HeldStep(step, groups, tables.files_of(groups))
+
+
+def _set_aside(tables: QueueTables, lane: Lane, groups: list[Group], reason: str) -> None:
+    tables.move(lane, groups, "waiting", "set_aside")
+    lane.last_set_aside = reason
+    LOG.warning("%s set aside %d groups: %r", queue_name(lane.tenant), len(groups), reason)
+
+
+def _rollouts_elsewhere(tables: QueueTables, lane: Lane) -> str:
+    """A queue that has never had a put may be the wrong one."""
+    if lane.puts:
+        return ""
+    for other in tables.stored_lanes():
+        if any(other.count(source, "waiting").groups for source in other.counts):
+            whose = "that name no adapter" if other.tenant is None else f"of adapter {other.tenant:.200}"
+            return f". Rollouts {whose} are waiting in a queue of their own"
+    return ""
