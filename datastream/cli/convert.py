@@ -7,13 +7,11 @@ import typer
 from typer import Option
 from typer.core import TyperCommand
 
-from datastream.cli.template_options import ChatTemplate, Date, Variables, pairs, read_options
-from datastream.cli.terminal import print_json, print_problem, printable, progress_bar
+from datastream.cli.template_options import ChatTemplate, Date, MayLose, Variables, names, pairs, read_options
+from datastream.cli.terminal import print_json, printable, progress_bar
 
 if TYPE_CHECKING:
     from datastream.convert import ConversionReport
-
-_MOST_FIELDS = 10
 
 
 class Command(TyperCommand):
@@ -27,7 +25,8 @@ class Command(TyperCommand):
 
 def convert(
     inputs: Annotated[
-        list[str], typer.Argument(metavar="INPUT...", help="Files, folders, globs, names on the Hub, or - for stdin.")
+        list[str],
+        typer.Argument(metavar="INPUT...", help="Files, folders, globs, datasets, names on the Hub, or - for stdin."),
     ],
     out: Annotated[str, Option(metavar="DIR", help="The dataset to write.")],
     tokenizer: Annotated[str | None, Option(metavar="NAME", help="The model's folder, or its name on the Hub.")] = None,
@@ -35,7 +34,7 @@ def convert(
     variables: Variables = None,
     date: Date = None,
     config: Annotated[str | None, Option(metavar="NAME", help="The configuration of a dataset on the Hub.")] = None,
-    split: Annotated[str | None, Option(metavar="NAME", help="The split to read.  [default: train]")] = None,
+    split: Annotated[str | None, Option(metavar="NAME", help="The split to read, or all.  [default: train]")] = None,
     column: Annotated[
         list[str] | None,
         Option(metavar="FIELD=COLUMN", help="Read a field from a column with another name, as in prompt=ask."),
@@ -66,6 +65,14 @@ def convert(
     allow_outside_images: Annotated[
         bool, Option("--allow-outside-images", help="Allow image paths that lead outside that folder.")
     ] = False,
+    max_image_size: Annotated[
+        int | None, Option(min=1, metavar="PIXELS", help="Scale images to fit a square of this side, for fewer tokens.")
+    ] = None,
+    records: Annotated[bool, Option(help="Keep each record's text, file and line beside its tokens.")] = True,
+    mixed_templates: Annotated[
+        bool, Option("--mixed-templates", help="Allow joining data that was converted with different chat templates.")
+    ] = False,
+    may_lose: MayLose = None,
     bad_records: Annotated[
         Path | None, Option(metavar="FILE", help="Write invalid records to this file and go on, instead of stopping.")
     ] = None,
@@ -108,7 +115,7 @@ def convert(
             journal=journal,
             on_progress=show_progress,
             columns=pairs("--column", column),
-            metadata=[name for names in metadata or () for name in names.split(",")],
+            metadata=names(metadata),
             turns=turns,
             preference=preference,
             max_length=max_length,
@@ -117,18 +124,16 @@ def convert(
             allow_special=allow_special,
             image_folder=image_folder,
             allow_outside_images=allow_outside_images,
+            max_image_size=max_image_size,
+            records=records,
+            mixed_templates=mixed_templates,
+            may_lose=names(may_lose),
             **read_options(chat_template, variables, date),
         )
     if as_json:
         print_json(report)
     else:
         print(printable(_summary(report, out, preference)), flush=True)
-    for option in report.unused_options:
-        flag = f"--{option.partition('.')[0].replace('_', '-')}".replace("variables", "variable")
-        print_problem("warning", f"{flag} {option.partition('.')[2]}".strip() + " had nothing to act on.")
-    for note, count in _warnings(report, preference, bad_records).items():
-        if count:
-            print_problem("warning", f"{note}: {count:,}.")
 
 
 def _summary(report: "ConversionReport", out: str, preference: str) -> str:
@@ -149,22 +154,3 @@ def _summary(report: "ConversionReport", out: str, preference: str) -> str:
         f"The template's date is {report.date}.": report.date,
     }
     return "\n".join(lines + [note for note, applies in notes.items() if applies])
-
-
-def _warnings(report: "ConversionReport", preference: str, bad_records: Path | None) -> dict[str, int]:
-    unused = sorted(report.unused_fields.items(), key=lambda item: -item[1])
-    left_out = report.rejected_answers if preference == "chosen" else 0
-    return {
-        f"bad records, set aside in {bad_records}": report.bad,
-        **{f"records skipped for {reason}": count for reason, count in report.skipped_for.items()},
-        "rejected answers left out (--preference both keeps them)": left_out,
-        **{f"records kept though the template drops {what}": count for what, count in report.dropped_content.items()},
-        "truncated samples": report.truncated,
-        "records with an empty assistant message, which teaches the model to stop at once": report.empty_answers,
-        "records whose tool calls have a null argument, which is trained as null": report.null_arguments,
-        "samples in which no token is trained": report.without_targets,
-        "records in which a special token's text was kept as plain text (see --allow-special)": report.special_text,
-        **{f"records without the column {name!r}": count for name, count in report.missing_columns.items()},
-        **{f"records whose field {name!r} was not used": count for name, count in unused[:_MOST_FIELDS]},
-        "more fields that were not used (--json lists them)": len(unused[_MOST_FIELDS:]),
-    }

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from datastream.cli.template_options import MayLose, names
 from datastream.cli.terminal import printable
 from datastream.errors import ConfigError
 
@@ -19,6 +20,8 @@ def export(
         bool,
         Option("--labels", help="Write input_ids and labels for other trainers. A folder also gets a dataset card."),
     ] = False,
+    records: Annotated[bool, Option("--records", help="Write the conversations as text, to a .jsonl file.")] = False,
+    may_lose: MayLose = None,
 ) -> None:
     """Write a dataset as Parquet for the Hub, or as JSON Lines. `datastream convert` reads both back."""
     from datastream.convert import export_dataset
@@ -27,5 +30,8 @@ def export(
     if bool(target) == bool(out):
         raise ConfigError("name one place to export to, as in: datastream export DIR samples.jsonl")
     dataset = open_dataset(folder)
-    files = export_dataset(dataset, str(target or out), overwrite=overwrite, labels=labels)
-    print(printable(f"Wrote {len(dataset):,} samples to {files[0] if len(files) == 1 else files[0].parent}."))
+    files = export_dataset(
+        dataset, str(target or out), overwrite=overwrite, labels=labels, records=records, may_lose=names(may_lose)
+    )
+    what = "the records of " if records else ""
+    print(printable(f"Wrote {what}{len(dataset):,} samples to {files[0] if len(files) == 1 else files[0].parent}."))

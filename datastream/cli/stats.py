@@ -49,7 +49,9 @@ def stats(
     ]
     print(printable("\n".join(lines)), flush=True)
     for problem in found.warnings:
-        print_problem("warning", f"{problem.count:,} {problem.message}. See sample {str(problem.examples)[1:-1]}.")
+        places = [(number, dataset.place_of(number)) for number in problem.examples]
+        examples = ", ".join(f"{number} ({place})" if place else str(number) for number, place in places)
+        print_problem("warning", f"{problem.count:,} {problem.message}. See sample {examples}.")
 
 
 def _bars(bins: "list[HistogramBin]") -> list[str]:

@@ -1,4 +1,4 @@
-"""The options that `convert` and `check-template` share."""
+"""The options that `convert` shares with `check-template` and `export`."""
 
 import datetime
 import json
@@ -32,6 +32,15 @@ Date = Annotated[
         help="The date for a chat template that prints today's.  [default: 2026-01-01]",
     ),
 ]
+MayLose = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="A channel, or rewards, that may be lost on the way. The error names them."),
+]
+
+
+def names(given: list[str] | None) -> list[str]:
+    """Return the names of an option that can be repeated, and takes several with commas between them."""
+    return [name.strip() for some in given or () for name in some.split(",")]
 
 
 def pairs(flag: str, given: list[str] | None) -> dict[str, str]:

@@ -29,6 +29,8 @@ class ConversionOptions:
         metadata: The columns to keep in each sample's metadata. `"*"` stands for all that are not otherwise used.
         image_folder: Where the paths of images start, if not at the folder of the record's file.
         allow_outside_images: Lets the path of an image lead out of that folder.
+        max_image_size: Makes the model's processor scale each image to fit a square with a side of this many pixels.
+        records: Whether the dataset keeps each record's text, file and line.
     """
 
     chat_template: str | None = None
@@ -44,12 +46,16 @@ class ConversionOptions:
     metadata: Sequence[str] = ()
     image_folder: str | os.PathLike[str] | None = None
     allow_outside_images: bool = False
+    max_image_size: int | None = None
+    records: bool = True
 
     def __post_init__(self) -> None:
         for name in ("overlong", "turns", "preference", "on_dropped"):
             check_choice(name, getattr(self, name), get_args(get_type_hints(ConversionOptions)[name]))
         if self.max_length is not None:
             check_count("max_length", self.max_length, minimum=2)
+        if self.max_image_size is not None:
+            check_count("max_image_size", self.max_image_size)
         for name in self.columns:
             check_choice("a field in columns", name, COLUMNS)
         if isinstance(self.metadata, str):

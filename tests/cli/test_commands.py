@@ -1,11 +1,12 @@
 import io
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
-from datastream import open_dataset
+from datastream import Sample, open_dataset, wire
 from tests.conftest import ROOT
 from tests.convert.helpers import real_template
 from tests.models import new_model
@@ -44,6 +45,7 @@ def test_convert_and_verify(run, model, tmp_path):
     assert "is intact: 12 samples" in run("verify", tmp_path / "data")[1]
 
 
+@pytest.mark.filterwarnings("default::datastream.DatastreamWarning")
 def test_the_flags_of_convert_reach_the_samples_and_the_summary(run, model, tmp_path):
     (tmp_path / "a.csv").write_text("Ask,chosen,rejected,source,extra\nQ,A,B,web,1\nQ,,,web,1\n")
     (tmp_path / "t.jinja").write_text(
@@ -59,6 +61,7 @@ def test_the_flags_of_convert_reach_the_samples_and_the_summary(run, model, tmp_
     assert open_dataset(tmp_path / "data").origin.template_date == "1999-02-03"
     shown = run("show", tmp_path / "data", 1)[1]
     assert "metadata {'source': 'web', 'rejected': True}" in shown
+    assert "from a.csv, line 2" in shown
     assert shown.endswith("glad 1999|Q</s>|⟦B</s>⟧\n")
 
 
@@ -132,3 +135,21 @@ def test_a_mistake_ends_a_real_process_with_one_line_and_no_traceback(tmp_path):
     result = subprocess.run([sys.executable, "-m", "datastream", "verify", tmp_path], capture_output=True, text=True)
     assert_refused((result.returncode, result.stdout, result.stderr), "there is no dataset")
     assert result.stderr.count("\n") == 1
+
+
+@pytest.mark.filterwarnings("ignore:the dataset does not name its tokenizer")
+def test_show_gives_a_step_of_a_queue_with_the_advantages_that_were_trained(run, tmp_path):
+    with wire.Server(tmp_path / "queue") as server, wire.Client(server.url) as client:
+        for step in range(2):
+            client.put([Sample([1, 2 * step + reward], 1, reward=reward, group_id="q") for reward in (0, 1)])
+            client.step(step, batch_size=2, policy_version=0, advantages=True)
+    status, out, _ = run("show", tmp_path / "queue", "--step", 1)
+    assert status == 0
+    assert re.findall(r"Sample (\d) of 4|⟦\((.*?)\)(\d)", out) == [
+        ("2", "", ""),
+        ("", "-1", "2"),
+        ("3", "", ""),
+        ("", "1", "3"),
+    ]
+    assert run("show", tmp_path / "queue", 1, "--step", 1, "--html", tmp_path / "page.html")[0] == 0
+    assert re.findall(r">Sample (\d)", (tmp_path / "page.html").read_text(encoding="utf-8")) == ["3"]

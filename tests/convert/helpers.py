@@ -1,16 +1,21 @@
 import itertools
 import json
 import re
+import warnings
 from importlib.metadata import distribution
 from pathlib import Path
 
+import pytest
 import tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from datastream import DatastreamWarning
 from datastream.convert import Converter
 from tests.oracle import target_positions
 
 TEMPLATES = Path(distribution("trl").locate_file("trl/chat_templates"))
+IGNORE_COUNTS = pytest.mark.filterwarnings(r"ignore:(records|samples|rejected answers|bad records|truncated samples)\b")
+"""For tests that read the report, and not the warnings that are made from it."""
 
 
 def byte_tokenizer(template=None):
@@ -35,7 +40,13 @@ def chat(*turns):
 
 def convert(tokenizer, *records, **options):
     converter = Converter(tokenizer, **options)
-    return [sample for number, record in enumerate(records) for sample in converter.samples(record, number)]
+    return [sample for number, record in enumerate(records) for sample in quiet(converter.samples, record, number)]
+
+
+def quiet(function, *arguments, **options):
+    """For tests that are not about warnings."""
+    with warnings.catch_warnings(action="ignore", category=DatastreamWarning):
+        return function(*arguments, **options)
 
 
 def write_lines(path, records):

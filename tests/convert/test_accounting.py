@@ -14,8 +14,10 @@ import pytest
 
 from datastream import DatastreamError, DatastreamWarning, open_dataset
 from datastream.convert import convert_dataset
-from tests.convert.helpers import byte_tokenizer, chat, convert, real_template, trained_text, write_lines
+from tests.convert.helpers import IGNORE_COUNTS, byte_tokenizer, chat, convert, real_template, trained_text, write_lines
 from tests.convert.test_sources import LINES, RECORDS, read
+
+pytestmark = IGNORE_COUNTS
 
 
 def test_each_file_of_a_folder_is_read_or_named(qwen, tmp_path):
@@ -119,6 +121,7 @@ def test_a_file_of_another_kind_is_told_its_real_cause(tmp_path, name, content, 
         read(tmp_path / name)
 
 
+@pytest.mark.filterwarnings("default::datastream.DatastreamWarning")
 def test_the_command_names_what_is_odd_or_unused_and_escapes_it(qwen, run, tmp_path):
     qwen.save_pretrained(tmp_path / "model")
     path = write_lines(tmp_path / "a.jsonl", [{"prompt": "Q", "completion": " ", "\x9b2j\u202e": 1}])

@@ -9,7 +9,7 @@ import pytest
 from datastream import DatastreamWarning, open_dataset
 from datastream.convert import Converter, convert_dataset
 from datastream.errors import ConvertError
-from tests.convert.helpers import convert, real_template, trained_text, write_lines
+from tests.convert.helpers import IGNORE_COUNTS, convert, real_template, trained_text, write_lines
 from tools.fuzz.forms import (
     ASK,
     ASKED,
@@ -35,6 +35,8 @@ from tools.fuzz.forms import (
     text,
 )
 
+pytestmark = IGNORE_COUNTS
+
 END = "<|im_end|>"
 
 
@@ -58,7 +60,7 @@ def test_one_conversation_gives_the_same_tokens_and_mask_in_every_form(template)
         .startswith(tokenizer.apply_chat_template(*OPENAI.values(), tokenize=False).strip())
     )
     for name, record in FORMS.items():
-        samples, _, report, _ = converter.convert(record, 0)
+        samples, _, report, *_ = converter.convert(record, 0)
         assert (samples, report.unused_fields) == (expected, {}), name
 
 
@@ -249,7 +251,7 @@ def test_pieces_and_ranges_of_one_answer_have_their_own_weights(qwen):
     ],
 )
 def test_what_plays_no_part_is_named(converter, record, names):
-    samples, _, report, _ = converter.convert(record, 0)
+    samples, _, report, *_ = converter.convert(record, 0)
     assert list(report.unused_fields) == names
     assert samples[0].tokens.tolist() == converter.samples({"messages": [Q, A]})[0].tokens.tolist()
 

@@ -16,14 +16,17 @@ from PIL import Image
 
 from datastream import DataStream, Samples, open_dataset
 from datastream.convert import Converter, check_template, convert_dataset
+from datastream.convert.chat.vision import image_sizes
 from datastream.convert.job import blocks
 from datastream.convert.read.records import Record
 from datastream.errors import ConfigError, ConvertError
 from datastream.sample.images.encoded import MAX_IMAGE_BYTES
 from datastream.sample.images.settings import as_settings
-from tests.convert.helpers import chat, convert, real_template, trained_text, write_lines
+from tests.convert.helpers import IGNORE_COUNTS, chat, convert, real_template, trained_text, write_lines
 from tests.images import FAMILIES, drawn, processed, save_processor, tiny_processor
 from tests.oracle import target_positions
+
+pytestmark = IGNORE_COUNTS
 
 ONE, TWO = drawn(1), drawn(2, (9, 40), "JPEG")
 BASE64 = base64.b64encode(ONE).decode()
@@ -318,6 +321,7 @@ BAD = [
     (asking({"type": "input_image", "file_id": "file-1"}), "on a server"),
     ({"system": "<image>", "prompt": "Q", "completion": "A", "image": URL}, "prints .* 0 times for 1 images"),
     ({"text": "<image>", "image": URL}, "only in a conversation"),
+    ({"text": "<image> and <image>", "file_name": "img/one.png"}, "lists 1 images, but its messages have 3"),
     ({"messages": [ASKED[0] | {"images": [URL]}, ASKED[1]]}, "has images, but images are not read"),
     ({"messages": ASKED, "videos": ["a.mp4"]}, "has videos. Only text and images"),
     (gemini({"inlineData": {"mimeType": "audio/wav", "data": ""}}), "'audio/wav'. Only text and images"),
@@ -354,7 +358,9 @@ def test_another_processor_is_refused_by_its_record(folder, tmp_path):
     with pytest.raises(ConfigError, match=r"records.jsonl:2 is not that of .*out: image_mean"):
         converted(model, folder, {"prompt": "Q", "completion": "A"}, FORMS["llava"], mode="append")
     with pytest.raises(ConvertError, match="sample 0: the image processor of the record is not that of --tokenizer"):
-        convert_dataset(dataset, tmp_path / "copy", tokenizer=model)
+        convert_dataset(dataset[:].table, tmp_path / "copy", tokenizer=model)
+    convert_dataset(dataset, tmp_path / "again", tokenizer=model)
+    assert open_dataset(tmp_path / "again").image_processor.pixels["image_mean"] == [0, 0, 0]
 
 
 def test_resuming_reads_a_changed_image_again(qwen, folder, monkeypatch):
@@ -375,3 +381,44 @@ def test_a_block_holds_few_records_that_name_images():
     sizes = [[len(block.records) for block in blocks.cut_blocks(records, b"", reads)] for reads in (False, True)]
     assert sizes[0] == [100]
     assert max(sizes[1]) <= 32
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"image": "img/one.png", "question": "What?", "answer": "Noise."},
+        {"file_name": "img/one.png", "question": "What?", "answer": "Noise."},
+        {"image_path": "img/one.png", "messages": chat(("user", "What?"), ("assistant", "Noise."))},
+        {"prompt": "<img>img/one.png</img>What?", "completion": "Noise."},
+    ],
+)
+def test_an_image_without_a_marker_goes_before_the_question(qwen, folder, record):
+    (sample,) = converted(qwen, folder, record)
+    assert_as_processed(qwen, sample, CONVERSATIONS[0])
+
+
+def test_an_image_folder_gives_the_captions_that_datasets_reads(qwen, tmp_path):
+    for split, name, image in (("train", "a.png", ONE), ("test", "b.jpg", TWO)):
+        (tmp_path / "data" / split).mkdir(parents=True)
+        (tmp_path / "data" / split / name).write_bytes(image)
+        (tmp_path / "data" / split / "metadata.csv").write_text(f"file_name,text\n{name},For {split}.\n")
+    convert_dataset(tmp_path / "data", tmp_path / "out", tokenizer=qwen, split="train")
+    (sample,) = open_dataset(tmp_path / "out")
+    (row,) = datasets.load_dataset(
+        "imagefolder", data_dir=tmp_path / "data", split="train", cache_dir=tmp_path / "cache"
+    )
+    assert_as_processed(qwen, sample, [said("user", ONE), said("assistant", row["text"])])
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_a_limit_on_the_size_gives_the_tokens_of_a_processor_with_those_settings(family, tmp_path):
+    messages = [said("user", drawn(4, (90, 70))), said("assistant", "Noise.")]
+    convert_dataset([{"messages": messages}], tmp_path / "whole", tokenizer=tiny_processor(family))
+    convert_dataset(tmp_path / "whole", tmp_path / "small", tokenizer=tiny_processor(family), max_image_size=12)
+    whole, small = open_dataset(tmp_path / "whole"), open_dataset(tmp_path / "small")
+    assert len(small[0].tokens) < len(whole[0].tokens)
+    processor = copy.deepcopy(tiny_processor(family))
+    kind = type(processor.image_processor)
+    processor.image_processor = kind.from_dict(processor.image_processor.to_dict() | image_sizes(small.image_processor))
+    assert_as_processed(processor, small[0], messages)
+    assert all(batch.images is not None for batch in next(iter(DataStream(small, batch_size=1).steps())))

@@ -12,8 +12,10 @@ from datastream import DatastreamError, open_dataset
 from datastream.convert import convert_dataset
 from datastream.convert.job.journal import ConversionJournal
 from tests.conftest import ROOT
-from tests.convert.helpers import TEMPLATES, convert, write_lines
+from tests.convert.helpers import IGNORE_COUNTS, TEMPLATES, convert, write_lines
 from tests.oracle import target_positions
+
+pytestmark = IGNORE_COUNTS
 
 RECORDS = [{"prompt": f"Q{n}", "chosen": f"A{n}", "rejected": "B" * (n % 7)} for n in range(40)]
 GOLDEN = ROOT / "schemas" / "golden" / "v1" / "journal.converting"

@@ -12,7 +12,9 @@ import pytest
 
 from datastream import Channel, DatastreamError, DatastreamWarning, Mixture, Sample, open_dataset, write_dataset
 from datastream.convert import convert_dataset, export_dataset
-from tests.convert.helpers import write_lines
+from tests.convert.helpers import IGNORE_COUNTS, write_lines
+
+pytestmark = IGNORE_COUNTS
 
 PAIRS = [{"prompt": f"Q{n}", "chosen": "A", "rejected": "B"} for n in range(2)]
 KINDS = ["", ".jsonl", ".parquet", "-hub"]
@@ -78,11 +80,12 @@ def test_an_export_that_names_no_scope_is_a_scope_with_all_its_parts(pairs, tmp_
 @pytest.mark.parametrize("kind", KINDS)
 def test_tokens_of_two_tokenizers_are_never_joined(pairs, qwen, qwen3, tmp_path, kind):
     ours, other = exported(pairs("a"), kind), exported(pairs("b", qwen3), kind)
-    for inputs, options in (([ours, other], {}), ([ours], {"tokenizer": qwen3})):
+    other_tokenizer = [([ours], {"tokenizer": qwen3})] if kind else []  # a dataset is converted again
+    for inputs, options in (([ours, other], {}), *other_tokenizer):
         with pytest.raises(DatastreamError, match="whose vocabulary differs"):
             convert(inputs, tmp_path / "out", **options)
         assert not (tmp_path / "out").exists()
-    with pytest.raises(DatastreamError, match="whose vocabulary is not that of"):
+    with pytest.raises(DatastreamError, match="whose vocabulary differs"):
         convert(other, tmp_path / "a", mode="append")
     assert len(open_dataset(tmp_path / "a")) == 4
 
@@ -152,5 +155,5 @@ def test_a_bad_row_costs_its_neighbours_nothing(tmp_path):
 
 
 def test_an_input_that_is_given_twice_is_named(pairs, tmp_path):
-    with pytest.warns(DatastreamWarning, match="among the inputs 2 times"):
-        assert groups(convert([pairs("a").location] * 2, tmp_path / "out")) == [0, 0, 2, 2, 4, 4, 6, 6]
+    with pytest.warns(DatastreamWarning, match="among the inputs 2 times, and is read once"):
+        assert groups(convert([pairs("a").location] * 2, tmp_path / "out")) == [0, 0, 2, 2]

@@ -8,7 +8,9 @@ import pytest
 from datastream import AdapterRef, Channel, DatastreamError, DatastreamWarning, Sample, open_dataset, write_dataset
 from datastream.convert import check_template, convert_dataset, dataset_stats, export_dataset, show_html, show_text
 from tests.conftest import ROOT
-from tests.convert.helpers import chat, convert, real_template
+from tests.convert.helpers import IGNORE_COUNTS, chat, convert, real_template
+
+pytestmark = IGNORE_COUNTS
 
 HOSTILE = "<script>alert(1)</script> &amp; \x1b[2J [bold]\u27e7 中"
 

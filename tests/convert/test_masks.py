@@ -68,14 +68,15 @@ def test_the_text_of_a_control_token_stays_text(smollm):
         ("phi3", ["Answer 1<|end|>", "Änswer 二<|end|>"]),
         ("qwen2_5", ["Answer 1<|im_end|>", "Änswer 二<|im_end|>"]),
         ("qwen3", ["Answer 1<|im_end|>", "<think>\n\n</think>\n\nÄnswer 二<|im_end|>"]),
-        ("qwen3_5_think", ["Answer 1<|im_end|>", "\n</think>\n\nÄnswer 二<|im_end|>"]),
+        ("qwen3_5_think", ["\n</think>\n\nAnswer 1<|im_end|>", "\n</think>\n\nÄnswer 二<|im_end|>"]),
         ("gptoss", ["<|channel|>final<|message|>Answer 1<|end|>", "<|channel|>final<|message|>Änswer 二<|return|>"]),
         ("glm4moe", ["\n<think></think>\nAnswer 1<|user|>", "\n<think></think>\nÄnswer 二<|user|>"]),
     ],
 )
 def test_a_turn_runs_from_the_generation_prompt_to_the_stop_token(name, expected):
     tokenizer = real_template(name)
-    assert trained_text(tokenizer, *convert(tokenizer, {"messages": TWO_TURNS})) == expected
+    samples = convert(tokenizer, {"messages": TWO_TURNS})
+    assert [text for sample in samples for text in trained_text(tokenizer, sample)] == expected
 
 
 def test_masks_equal_those_of_generation_tags_on_real_data(smollm, corpus):

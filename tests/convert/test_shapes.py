@@ -9,8 +9,10 @@ from datastream import DatastreamError, Samples
 from datastream.convert import Converter
 from datastream.convert.read.shapes import COLUMNS
 from datastream.errors import ConvertError
-from tests.convert.helpers import chat, convert, trained_text
+from tests.convert.helpers import IGNORE_COUNTS, chat, convert, trained_text
 from tests.oracle import target_positions
+
+pytestmark = IGNORE_COUNTS
 
 PLAIN = chat(("user", "Q"), ("assistant", "A"))
 LONG = chat(("system", "S"), ("user", "Q1"), ("assistant", "A1"), ("user", "Q2"), ("assistant", "A2"))
@@ -137,7 +139,7 @@ def test_truncation_that_removes_every_target_is_counted(qwen):
         ({"messages": chat(("assistant", None))}, "messages[0].content is missing"),
         ({"messages": chat(("user", [{"type": "file"}]))}, "messages[0].content[0] is a part of type 'file'"),
         ({"messages": chat(("user", [{"type": "input_audio"}]))}, "a part of type 'input_audio'"),
-        ({"messages": PLAIN, "images": ["a.png"]}, "the record lists 1 images, but its messages have 0 places"),
+        ({"messages": LONG, "images": ["a.png"] * 2}, "the record lists 2 images, but its messages have 0 places"),
         ({"messages": "Hi"}, "messages is the text 'Hi'"),
         ({"messages": PLAIN * 1025}, "the limit is 2048"),
         ({"messages": PLAIN, "other": nested(100)}, "the limit is 100 levels"),

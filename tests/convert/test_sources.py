@@ -107,8 +107,7 @@ def test_folders_and_globs_are_read_in_order_of_name(tmp_path):
         (tmp_path / other).write_text("no data")
     assert read(tmp_path) == read(tmp_path / "**" / "*.jsonl") == read(tmp_path / "a.jsonl", tmp_path / "b") == RECORDS
     write_lines(tmp_path / "test.jsonl", RECORDS)
-    with pytest.warns(DatastreamWarning, match="test.jsonl too"):
-        assert read(tmp_path) == RECORDS * 2
+    assert read(tmp_path, split="all") == RECORDS * 2
 
 
 def test_save_to_disk_folders_and_datasets_in_memory(tmp_path, qwen):

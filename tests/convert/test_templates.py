@@ -20,7 +20,7 @@ from tests.oracle import target_positions
 DATE = datetime.date(2031, 5, 17)
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": "forecast", "description": "ZtoolsZ", "parameters": PARAMETERS}}]
-OPENING = re.compile(r"(\s|</?think>|<\|channel>thought|<channel\|>)*")
+OPENING = re.compile(r"\s|</?think>|<\|channel>thought|<channel\|>")
 WORD = re.compile(r"Z\w+?Z")
 
 
@@ -119,9 +119,12 @@ class Case:
         assert len(samples) == 1 or samples[0].rollout_id
 
     def check_context(self, turn, context):
-        """The context is the generation prompt, but for any opening of a reasoning block that the answer lacks."""
         prompts = (self.apply(form[:turn], tokenize=False, add_generation_prompt=True) for form in self.forms)
-        assert any(p.startswith(context) and OPENING.fullmatch(p[len(context) :]) for p in prompts), context
+        assert context in prompts, context
+
+    def check_reasoning_is_closed(self):
+        prompt = self.apply(self.forms[0][:1], tokenize=False, add_generation_prompt=True)
+        assert prompt.rstrip().endswith(("</think>", "<channel|>")), prompt
 
     def check_tokens(self, turn, tokens, stop, targets):
         """The tokens are transformers' own, with a stop token after them where the template prints none."""
@@ -129,6 +132,12 @@ class Case:
             if (expected := self.apply(form[: turn + 1])) and expected["input_ids"] in (tokens, tokens[:stop]):
                 self.check_generation_tags(form[: turn + 1], targets)
                 return
+        # Some print no reasoning block around an answer that has none, though their prompt opens one.
+        bare = OPENING.sub("", self.tokenizer.decode(tokens[:stop]))
+        if any(OPENING.sub("", self.apply(form[: turn + 1], tokenize=False)).startswith(bare) for form in self.forms):
+            assert re.findall("</?think>", self.tokenizer.decode(tokens))[-1:] != ["<think>"], "an open block"
+            self.outcomes["after a prompt that the template leaves out"] += 1
+            return
         # Some templates strip the reasoning of the previous turn only once the answer to it is there.
         context, _, rest = self.tokenizer.decode(tokens).partition("Zwhy2Z")
         rendered = (self.apply(form[: turn + 1], tokenize=False) for form in self.forms)
@@ -166,7 +175,9 @@ def test_every_template_is_exact_or_refuses_what_it_cannot_render(monkeypatch):
                 outcomes["exact"] += 1
             except DatastreamError as error:
                 outcomes["refused"] += 1
-                if is_whole or not re.search("template (drops|refuses)|cannot be masked exactly", str(error)):
+                if "is never asked for any" in str(error):
+                    case.check_reasoning_is_closed()
+                elif is_whole or not re.search("template (drops|refuses)|cannot be masked exactly", str(error)):
                     faults.append((path.stem, kind, str(error)))
             except (AssertionError, ValueError) as error:
                 faults.append((path.stem, kind, str(error).splitlines()[0]))

@@ -112,7 +112,9 @@ def _stored(family, folder):
     dataset = write_dataset(path / "data", samples, image_processor=converter.image_processor)
     for name in ("jsonl", "parquet"):
         export_dataset(dataset, path / f"samples.{name}")
-        export_dataset(dataset, path / f"labels.{name}", labels=True)
+        export_dataset(
+            dataset, path / f"labels.{name}", labels=True, may_lose=["loss_weights", "advantages", "rewards"]
+        )
     return path
 
 

@@ -40,7 +40,7 @@ class Dialect:
         if message.reasoning:
             written["reasoning_content"] = written["thinking"] = joined(message.reasoning)
         if message.calls:
-            written["tool_calls"] = [_call(call, self._arguments(call)) for call in message.calls]
+            written["tool_calls"] = [call.as_written(self._arguments(call)) for call in message.calls]
         if message.name is not None:
             written["name"] = message.name
         if message.call_id is not None:
@@ -80,7 +80,7 @@ class Dialect:
         return "Avalue" not in self._try_call(_ARGUMENTS if dict in self._argument_types else json.dumps(_ARGUMENTS))
 
     def _try_call(self, arguments: Any, **content: Any) -> str:
-        calls = [_call(Call("look_up", {}, "call00001"), arguments)]
+        calls = [Call("look_up", {}, "call00001").as_written(arguments)]
         question = {"role": "user", "content": self._content("Qone")}
         return self._try([question, {"role": "assistant", "tool_calls": calls, **content}])
 
@@ -89,8 +89,3 @@ class Dialect:
             return self._template.render(messages)
         except ConvertError:
             return ""
-
-
-def _call(call: Call, arguments: Any) -> dict[str, Any]:
-    identity = {} if call.id is None else {"id": call.id}
-    return {**identity, "type": "function", "function": {"name": call.name, "arguments": arguments}}

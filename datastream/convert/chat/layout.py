@@ -107,7 +107,10 @@ class ChatFormat:
         marked = written[: rendering.count]
         for number in by_part:
             marked[number] = self._dialect.write(_with_marks(messages[number], number))
-        text, marks = _without_marks(self._template.render(marked, tools))
+        text = self._template.render(marked, tools)
+        if rendering.count - 1 in rendering.turns:
+            text = self._turns.own_turn(marked, tools, text).text
+        text, marks = _without_marks(text)
         for number in by_part:
             message = messages[number]
             parts = [part for part in message.reasoning + message.parts if part.text.strip()]

@@ -3,7 +3,7 @@
 import datetime
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import jinja2
@@ -19,9 +19,11 @@ from jinja2.visitor import NodeTransformer
 from datastream.convert.chat.tokenizer import ESCAPE, MARK, SPELLED_ESCAPE
 from datastream.errors import ConfigError, ConvertError
 from datastream.sample.lazy import cached_property
+from datastream.sample.origin import NO_TEMPLATE as NO_TEMPLATE
 
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]")
-NO_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+_MAX_PASSES = 1_000_000
+_PASSES = "counted passes"  # with a space, so that no template can name it
 
 Tools = list[dict[str, Any]] | None
 
@@ -45,6 +47,32 @@ class _MarkLoops(NodeTransformer):
             return [node, nodes.Output([nodes.TemplateData(MARK)])]
         # The text of a macro or a block is a value, which the template may go on to measure or trim.
         return self.generic_visit(node) if isinstance(node, nodes.Template | nodes.If | nodes.Scope) else node
+
+
+class _CountPasses(NodeTransformer):
+    """Makes each pass of a loop, and each call of a macro, count against a limit."""
+
+    def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
+        self.generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.iter = nodes.Filter(node.iter, _PASSES, [], [], None, None)
+        if isinstance(node, nodes.Macro | nodes.Block) or (isinstance(node, nodes.For) and node.recursive):
+            once = nodes.Filter(nodes.Const("1"), _PASSES, [], [], None, None)
+            node.body.insert(0, nodes.ExprStmt(nodes.Filter(once, "list", [], [], None, None)))
+        return node
+
+
+class _EndlessError(Exception):
+    pass
+
+
+@jinja2.pass_context
+def _counted(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+    passes_left = context.parent[_PASSES]
+    for item in items:
+        if next(passes_left, None) is None:
+            raise _EndlessError
+        yield item
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -107,7 +135,7 @@ class Template:
     def __init__(self, source: str, variables: Mapping[str, Any], date: datetime.date) -> None:
         self.source = source
         self._environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTags, loopcontrols])
-        self._environment.filters["tojson"] = _to_json
+        self._environment.filters.update({"tojson": _to_json, _PASSES: _counted})
         self._environment.globals.update(
             raise_exception=_raise_exception,
             strftime_now=lambda format: date.strftime(format),
@@ -115,7 +143,7 @@ class Template:
             dict=_Dict(),
         )
         try:
-            self._compiled = self._environment.from_string(source)
+            self._compiled = self._compile(self._environment.parse(source))
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(f"line {error.lineno} of the chat template is not valid Jinja: {error}") from None
         self._variables = {**self._environment.globals, "documents": None, **variables}
@@ -128,14 +156,21 @@ class Template:
 
     @cached_property
     def _marked(self) -> jinja2.Template:
-        tree = _MarkLoops().visit(self._environment.parse(self.source))
+        return self._compile(_MarkLoops().visit(self._environment.parse(self.source)))
+
+    def _compile(self, tree: nodes.Template) -> jinja2.Template:
+        tree = _CountPasses().visit(tree)
         return self._environment.from_string(tree.set_environment(self._environment))
 
     def _run(self, template: jinja2.Template, **inputs: Any) -> str:
+        limit = _MAX_PASSES + 10 * len(inputs["messages"]) ** 2  # real templates loop over the messages inside a loop
+        inputs[_PASSES] = iter(range(limit))
         # `Template.render` spends longer on copying the globals than a short chat takes to print.
         context = Context(self._environment, self._variables | inputs, None, template.blocks)
         try:
             text = "".join(template.root_render_func(context))
+        except _EndlessError:
+            raise ConfigError(f"the chat template loops more than {limit:,} times, which is the limit.") from None
         except Exception as error:  # a template is a program, and can fail in any way
             raise ConvertError(f"the chat template refuses the conversation: {error}") from None
         return text.replace(SPELLED_ESCAPE, ESCAPE)

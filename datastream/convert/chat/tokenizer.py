@@ -20,6 +20,7 @@ MARK = "\ufdd0"
 # Inside a control token's text this one prevents the match, and the normaliser then removes it.
 ESCAPE = "\ufdd2"
 SPELLED_ESCAPE = r"\ufdd2"  # as a template prints it through `repr` or ASCII-only JSON
+_WINDOW, _OVERLAP = 1 << 17, 6000  # characters
 
 
 class TrainedRange(NamedTuple):
@@ -34,8 +35,8 @@ def load_pretrained(kind: str, loader: Any, name: str, **options: Any) -> Any:
     """Call a transformers class's `from_pretrained`, which never runs the model's own code here."""
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
+    except (ImportError, OSError, TypeError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
         raise NotFoundError(f"cannot load the {kind} {name!r}. Give a folder or a name on the Hub. ({cause})") from None
 
 
@@ -125,10 +126,46 @@ class Tokenizer:
         return ids, weights
 
     def _tokenize(self, text: str) -> tuple[NDArray[np.int32], Characters]:
-        is_escaped = ESCAPE in text
+        if len(text) > 2 * _WINDOW:
+            return self._tokenize_in_windows(text)
         # Where spaces are rare, as in Chinese, what lies between them never comes again.
-        if self._words is not None and not is_escaped and 16 * text.count(" ") > len(text):
+        if self._words is not None and ESCAPE not in text and 16 * text.count(" ") > len(text):
             return self._words.tokenize(text)
+        encoding = self._encoding(text)
+        return np.array(encoding.ids, np.int32), encoding.token_to_chars
+
+    def _tokenize_in_windows(self, text: str) -> tuple[NDArray[np.int32], Characters]:
+        """The tokenizer takes hundreds of bytes for each token, so a long text is given to it in windows that overlap.
+
+        Only the tokens near a window's edges can be wrong. So two windows are joined where they agree at length.
+        """
+        done, rows = [], self._window(text, 0, _WINDOW)
+        stop = _WINDOW
+        while stop < len(text):
+            start = int(rows[rows[:, 1].searchsorted(stop - _OVERLAP) - 1, 1])
+            low, high = stop - 2 * _OVERLAP // 3, stop - _OVERLAP // 3
+            stop += _WINDOW
+            later = self._window(text, start, stop)
+            (first, last), (own_first, own_last) = (some[:, 1].searchsorted([low, high]) for some in (rows, later))
+            if first == last or not np.array_equal(rows[first:last], later[own_first:own_last]):
+                raise ConvertError(
+                    f"the text is over {2 * _WINDOW:,} characters, and has no end of a word near character {low:,}, so "
+                    "it cannot be tokenized in parts. Split it."
+                )
+            done.append(rows[:first])
+            rows = later[own_first:]
+        rows = np.concatenate([*done, rows])
+        return rows[:, 0].copy(), lambda place: (rows.item(place, 1), rows.item(place, 2))
+
+    def _window(self, text: str, start: int, stop: int) -> NDArray[np.int32]:
+        """Return the id, the start and the stop of each token of `text[start:stop]`."""
+        encoding = self._encoding(text[start:stop])
+        if not encoding.ids:
+            raise ConvertError(f"the text has no token from character {start:,} to {stop:,}. Remove that part.")
+        return np.column_stack([encoding.ids, np.array(encoding.offsets) + start]).astype(np.int32)
+
+    def _encoding(self, text: str) -> Any:
+        is_escaped = ESCAPE in text
         encoding: Any = (self._escaping_backend if is_escaped else self._backend).encode(text, add_special_tokens=False)
         for number, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True) if is_escaped else ():
             if number in self._special_ids and ESCAPE in text[start:stop]:
@@ -136,7 +173,7 @@ class Tokenizer:
                     f"the text has {self._backend.id_to_token(number)!r}, which this tokenizer can read only as a "
                     "special token. Remove it, or pass --allow-special."
                 )
-        return np.array(encoding.ids, np.int32), encoding.token_to_chars
+        return encoding
 
     def added_token_at(self, text: str, place: int) -> str | None:
         match = self._added.match(text, place)

@@ -4,6 +4,7 @@ A turn is what the template adds to the generation prompt when it is given the a
 """
 
 import os
+import re
 from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from datastream.errors import ConfigError, ConvertError
 from datastream.sample.lazy import cached_property
 
 _QUESTION, _ANSWER = "Qone", "Aone"
+_OPEN_REASONING = re.compile(r"([<\[](?!/)[^<>\[\]\s]*(?:think|thought|reason)[^<>\[\]\s]*[>\]])(\s*)\Z", re.IGNORECASE)
 
 
 class Turn(NamedTuple):
@@ -45,10 +47,12 @@ class TurnFinder:
         # Only what follows the question is compared, since a default system prompt may move from turn to turn.
         prompt, last, earlier = (text.partition(_QUESTION)[2] for text in (prompt, last, earlier))
         last, earlier = last.partition(_ANSWER)[0], earlier.partition(_ANSWER)[0]
-        self._start, self._earlier_start = self._shared(prompt, last), self._shared(prompt, earlier)
-        self._lead, self._opening = last[: self._start], last[self._start :]
-        self._earlier_lead = earlier
-        self.prompted_tags = set(TAG.findall(prompt[self._start :]))
+        start = self._shared(prompt, last)
+        self._lead, self._opening = last[:start], last[start:]
+        self._openings = [("", "")]
+        if last.startswith(prompt) and earlier.startswith(prompt):
+            self._openings.append((self._opening, earlier[start:]))
+        self.prompted_tags = set(TAG.findall(prompt[start:]))
         """Tags such as `<think>`, with which the generation prompt starts the answer."""
 
     def _after_answer(self, probe: list[dict[str, Any]], text: str) -> tuple[str, str]:
@@ -73,6 +77,8 @@ class TurnFinder:
             start = self._start_of_any_answer(messages, tools, text)
             if prompt and prompt.startswith(text[:start]):
                 start = self._shared(prompt, text)
+                if messages[-2]["role"] != "assistant":  # or the model goes on, and is given no prompt
+                    text, start = prompt + _after_prompt(prompt, text, start, len(messages) - 1), len(prompt)
             elif prompt and len(prompt) > start and prompt.endswith(self._header):
                 # The answer made the template strip reasoning that the model saw when it wrote that answer.
                 text, start = prompt + text[start:], len(prompt)
@@ -135,23 +141,13 @@ class TurnFinder:
         text, start, stop = turn
         if longer.startswith(text[:stop]):
             return start, stop
-        same = min(self._start, self._earlier_start)
-        openings = [
-            (start, "", "", 0),
-            (
-                start - self._start + same,
-                (self._lead + self._opening)[same:],
-                self._earlier_lead[same:],
-                self._earlier_start - same,
-            ),
-        ]
         closings = [("", ""), (self._closing, self._earlier_closing)] if self._earlier_closing else [("", "")]
-        for (base, opening, new_opening, prompted), (closing, new_closing) in product(openings, closings):
-            body = text[base:stop]
+        body = text[start:stop]
+        for (opening, new_opening), (closing, new_closing) in product(self._openings, closings):
             if body.startswith(opening) and body.endswith(closing):
-                expected = text[:base] + new_opening + body.removeprefix(opening).removesuffix(closing) + new_closing
+                expected = text[:start] + new_opening + body.removeprefix(opening).removesuffix(closing) + new_closing
                 if longer.startswith(expected):
-                    return base + prompted, len(expected)
+                    return start, len(expected)
         return None
 
     @staticmethod
@@ -162,3 +158,23 @@ class TurnFinder:
         length = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071
         cut = (tag.start() for tag in TAG.finditer(prompt, max(length - 42, 0)) if tag.start() < length < tag.end())
         return next(cut, length)
+
+
+def _after_prompt(prompt: str, text: str, shared: int, number: int) -> str:
+    """Return an answer as the model would write it after a prompt whose end the template leaves out of `text`."""
+    # prompt "assistant<think>",  text "assistantYes."  ->  "</think>Yes."
+    answer, opened = text[shared:], _OPEN_REASONING.search(prompt[-100:])
+    if opened is None:
+        if any(tag in answer for tag in TAG.findall(prompt[shared:]) if re.search("think|channel", tag, re.IGNORECASE)):
+            raise ConvertError(
+                f"message {number} has reasoning, but the chat template's prompt ends with {prompt[-40:]!r}, so the "
+                "model is never asked for any. Pass --template-variable enable_thinking=true, or remove the reasoning."
+            )
+        return answer
+    opening, space = opened.groups()
+    closing = f"{opening[0]}/{opening[1:]}"
+    if answer.lstrip().startswith(opening):
+        return answer.lstrip().removeprefix(opening).removeprefix(space)
+    if shared >= len(prompt) - len(space) or closing in answer:
+        return answer
+    return f"{space}{closing}{space}{space}{answer}"

@@ -11,6 +11,7 @@ from datastream.convert.chat.tokenizer import TrainedRange, load_pretrained
 from datastream.convert.read.fields import Fields, as_json
 from datastream.convert.read.images import ImageFiles, take_listed
 from datastream.convert.read.messages import IMAGE, Message
+from datastream.convert.read.records import Provenance
 from datastream.errors import ConfigError, ConvertError, NotFoundError
 from datastream.sample.images.encoded import decode_image
 from datastream.sample.images.settings import ImageSettings, as_settings, common_settings, difference, settings_of
@@ -21,7 +22,7 @@ _MARKERS = ("<image>", "<|image_pad|>", "<start_of_image>")
 _GEMMA_EDGES = (("boi_token", "<start_of_image>"), ("eoi_token", "<end_of_image>"))
 
 
-def load_vision(source: Any) -> "Vision":
+def load_vision(source: Any, max_size: int | None = None) -> "Vision":
     """Return that of a transformers processor, or of the one that is stored beside a tokenizer.
 
     `AutoProcessor` would also load a video processor, which needs torchvision.
@@ -29,7 +30,7 @@ def load_vision(source: Any) -> "Vision":
     if hasattr(source, "image_processor"):
         settings = as_settings(source)
         assert settings is not None
-        return Vision(settings, source.tokenizer, source.chat_template)
+        return Vision(_limited(settings, max_size), source.tokenizer, source.chat_template)
     name = source.name_or_path
     if not name or source.get_added_vocab().keys().isdisjoint(_MARKERS):
         raise ConfigError(f"the tokenizer {name!r} is not that of a model which reads images.")
@@ -44,7 +45,26 @@ def load_vision(source: Any) -> "Vision":
         raise ConfigError(f"{name!r} has no image processor that can be loaded. ({cause:.200})") from None
     kinds = (own.get("processor_class") for own in (options, config, source.init_kwargs))
     settings = settings_of(next(filter(None, kinds), "none"), options, image_processor, source)
-    return Vision(settings, source, options.get("chat_template"))
+    return Vision(_limited(settings, max_size), source, options.get("chat_template"))
+
+
+def _limited(settings: ImageSettings, side: int | None) -> ImageSettings:
+    """Return settings under which an image takes no more tokens than a square of this side, where the family allows."""
+    pixels = dict(settings.pixels)
+    if side and settings.family == "idefics3":
+        tile = pixels["max_image_size"]["longest_edge"]
+        pixels["size"] = {"longest_edge": min(pixels["size"]["longest_edge"], max(side // tile, 1) * tile)}
+    elif side and settings.family == "qwen_vl":
+        area = max(side, pixels["patch_size"] * pixels["merge_size"]) ** 2
+        pixels["size"] = {edge: size and min(size, area) for edge, size in pixels["size"].items()}
+        pixels |= {key: min(pixels[key], area) for key in ("min_pixels", "max_pixels") if pixels.get(key)}
+    return msgspec.structs.replace(settings, pixels=pixels)
+
+
+def image_sizes(settings: ImageSettings) -> dict[str, Any]:
+    """Return the settings of the processor that `--max-image-size` can change. A model works with any value of them."""
+    keys = ("size", "min_pixels", "max_pixels") if settings.family in ("idefics3", "qwen_vl") else ()
+    return {key: settings.pixels[key] for key in keys if key in settings.pixels}
 
 
 class Vision:
@@ -105,11 +125,11 @@ class Vision:
 class ModelImages:
     """`source` is a transformers processor or tokenizer, or None. One for text alone fails when an image comes."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, max_size: int | None = None) -> None:
         self.vision: Vision | None = None
         self._why_not = "no tokenizer is given."
         try:
-            self.vision = None if source is None else load_vision(source)
+            self.vision = None if source is None else load_vision(source, max_size)
         except ConfigError as error:
             self._why_not = str(error)
         self.settings = self.vision.settings if self.vision else None
@@ -130,31 +150,41 @@ class RecordImages:
 
     def __init__(self, model: ModelImages, files: ImageFiles) -> None:
         self._model, self._files = model, files
-        self._known: dict[int, tuple[bytes, str]] = {}
+        self._bytes: dict[int, bytes] = {}
+        self._texts: dict[bytes, str] = {}
         self.settings = model.settings
+
+    def loaded(self, messages: list[Message]) -> list[Message]:
+        """Return the messages with the bytes of each image in place of its source."""
+        sources = [source for message in messages for source in message.images]
+        for place, source in enumerate(sources):
+            if id(source) not in self._bytes:
+                vision = self._model.required()
+                name, data = self._files.read(source, f"image {place}")
+                self._bytes[id(source)] = data
+                if data not in self._texts:
+                    self._texts[data] = vision.text_of(name, data)
+        if not sources:
+            return messages
+        return [m._replace(images=tuple(self._bytes[id(source)] for source in m.images)) for m in messages]
 
     def expanded(
         self, text: str, spans: list[TrainedRange], messages: Sequence[Message]
     ) -> tuple[str, list[TrainedRange], list[bytes]]:
-        """Return a rendering of the messages with their images' tokens in it, and those images."""
-        sources = [source for message in messages for source in message.images]
-        if not sources:
+        """Return a rendering of loaded messages with their images' tokens in it, and those images."""
+        images = [data for message in messages for data in message.images]
+        if not images:
             return text, spans, []
-        vision = self._model.required()
-        for place, source in enumerate(sources):
-            if id(source) not in self._known:
-                name, data = self._files.read(source, f"image {place}")
-                self._known[id(source)] = data, vision.text_of(name, data)
-        own = [self._known[id(source)] for source in sources]
-        return *vision.expanded(text, spans, [text for _, text in own]), [data for data, _ in own]
+        return *self._model.required().expanded(text, spans, [self._texts[data] for data in images]), images
 
-    def take_listed(self, fields: Fields) -> list[bytes]:
+    def take_listed(self, fields: Fields, provenance: Provenance | None) -> list[bytes]:
         """Remove the images of a row that has its tokens already, and return them. An export states their settings."""
         stated, sources = fields.pop("image_processor", None), take_listed(fields, "images", "image")
         if sources is None:
             return []
         try:
             settings = msgspec.convert(as_json(stated, "image_processor"), ImageSettings) if stated else None
+            settings = settings or (provenance.image_processor if provenance else None)
             self.settings = common_settings([("--tokenizer", self.settings), ("the record", settings)])
         except msgspec.ValidationError as error:
             raise ConvertError(f"image_processor is not as datastream export writes it: {error}.") from None

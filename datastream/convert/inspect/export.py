@@ -1,11 +1,12 @@
-"""Writing a dataset as Parquet or JSON Lines, with its own columns or with the `labels` that other trainers read."""
+"""Writing a dataset as Parquet or JSON Lines, with its own columns, with `labels` for other trainers, or as text."""
 
+import fcntl
 import hashlib
 import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,81 +17,162 @@ import pyarrow.parquet as pq
 
 from datastream.convert.read.copies import PROVENANCE_KEY, plain_schema, with_plain_images
 from datastream.convert.read.inputs import suffix_of, without_credentials
-from datastream.convert.read.records import Provenance
-from datastream.convert.read.rows import sample_as_row
-from datastream.errors import AlreadyExistsError, ConfigError, DatastreamWarning
-from datastream.sample.channel import ADVANTAGES, LOSS_MASK, LOSS_WEIGHTS, TOKENS, Channel
+from datastream.convert.read.records import Provenance, StoredRecord
+from datastream.convert.read.rows import PROVENANCE, RECORD_ID, sample_as_row
+from datastream.convert.read.stored import as_plain_record, conversations_of, lost_channels, stored_records
+from datastream.errors import AlreadyExistsError, ConfigError, ConvertError, DatastreamWarning, StorageError
+from datastream.sample.channel import ADVANTAGES, BUILT_IN, LOSS_MASK, LOSS_WEIGHTS, TOKENS, Channel
 from datastream.sample.chunk import Chunk, Column
 from datastream.sample.images.column import IMAGES, IMAGES_FIELD
+from datastream.sample.imitation import imitation_problem
+from datastream.sample.may_lose import check_may_lose
 from datastream.sample.samples import Samples
-from datastream.sample.schema import RECORD_FIELDS, channel_type
+from datastream.sample.schema import RECORD_FIELDS, ChannelSpec, channel_type
 from datastream.sample.scopes import batches_apart
-from datastream.sample.targets import response_positions, target_positions
+from datastream.sample.targets import chunk_targets, response_positions, target_positions
 from datastream.store.dataset import Dataset
+from datastream.store.folder import sync_names
 from datastream.store.importing.tokenized import IGNORE_INDEX
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 _ENDINGS = {".jsonl": (".jsonl", *_COMPRESSIONS), ".parquet": (".parquet",)}
 _FILE_BYTES = 500 << 20
 _PYTHON_BYTES = 1 << 20
+_ROWS_AT_ONCE = 1 << 14
+_ADDED_FIELDS = [pa.field(name, pa.string()) for name in (PROVENANCE, RECORD_ID)]
 CARD_MARK = "<!-- Written by datastream export, which replaces this file for as long as it has this line. -->"
 _TOKEN_FIELDS = [pa.field(name, channel_type(TOKENS)) for name in ("input_ids", "attention_mask", "labels")]
 
 
 def export_dataset(
-    dataset: Dataset, out: str | os.PathLike[str], *, overwrite: bool = False, labels: bool = False
+    dataset: Dataset,
+    out: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    labels: bool = False,
+    records: bool = False,
+    may_lose: str | Iterable[str] = (),
 ) -> list[Path]:
     """Write every sample to `out`, and return the files. `convert_dataset` reads them back as the same samples.
 
-    `out` is a `.jsonl` file, perhaps with `.gz` or `.zst`; a `.parquet` file; or a folder for Parquet files in the
-    layout of a dataset on the Hub. With `labels`, the rows have the `input_ids` and `labels` that other trainers read,
-    and a folder also gets a dataset card.
+    Args:
+        dataset: The dataset.
+        out: A `.jsonl` file, perhaps with `.gz` or `.zst`; a `.parquet` file; or a folder for Parquet files in the
+            layout of a dataset on the Hub.
+        overwrite: Replaces `out` if it exists.
+        labels: Writes the `input_ids` and `labels` that other trainers read, and in a folder also a dataset card.
+        records: Writes the conversations as text, to a `.jsonl` file.
+        may_lose: What `labels` or `records` may leave without effect: channels by their names, or `"rewards"`.
     """
     path = Path(out).expanduser()
     kind = suffix_of(path.name)
     if "://" in os.fspath(out) or (kind and path.suffix.lower() not in _ENDINGS.get(kind, ())):
         shown = without_credentials(os.fspath(out))
         raise ConfigError(f"cannot export to {shown}. Name a local .jsonl file, a .parquet file, or a folder.")
-    existing = [path] if kind else sorted(path.glob("train-*.parquet"))
-    if not overwrite and any(file.exists() for file in existing):
-        raise AlreadyExistsError(f"{existing[0]} already exists. Choose another name, or pass --overwrite.")
-    provenance, labelled = _provenance(dataset, path), LabelledRows(dataset) if labels else None
-    batches, shards = batches_apart(dataset, verify=True), len(dataset.manifest.shards)
-    if labelled:
-        batches = map(labelled.rows, batches)
-        _warn_of_weights(labelled)
-    if kind == ".jsonl":
-        with (
-            _replacing([path]) as (pending,),
-            pa.output_stream(pending, _COMPRESSIONS.get(path.suffix.lower()), 1 << 20) as file,
-        ):
-            for row in _plain_rows(batches) if labelled else sample_rows(dataset):
-                file.write(msgspec.json.encode(row | {"provenance": provenance}) + b"\n")
-        return [path]
-    count = 1 if kind else max(-(-sum(shard.bytes for shard in dataset.manifest.shards) // _FILE_BYTES), 1)
-    files = [path] if kind else [path / f"train-{number:05}-of-{count:05}.parquet" for number in range(count)]
+    _check_kind(dataset, kind, labels=labels, records=records)
+    if labels:
+        _check_labels_suffice(dataset, may_lose)
+    if records:
+        check_may_lose("records hold only text, so the export would lose", lost_channels(dataset), may_lose)
+    with _only_export(path if kind else path / "train"):
+        existing = [path] if kind else sorted(path.glob("train-*.parquet"))
+        if not overwrite and any(file.exists() for file in existing):
+            raise AlreadyExistsError(f"{existing[0]} already exists. Choose another name, or pass --overwrite.")
+        provenance, labelled = _provenance(dataset, path), LabelledRows(dataset) if labels else None
+        if kind == ".jsonl":
+            _write_lines(path, _record_rows(dataset, provenance) if records else _rows(dataset, labelled, provenance))
+            return [path]
+        count = 1 if kind else max(-(-sum(shard.bytes for shard in dataset.manifest.shards) // _FILE_BYTES), 1)
+        files = [path] if kind else [path / f"train-{number:05}-of-{count:05}.parquet" for number in range(count)]
+        _write_parquet(files, dataset, labelled, provenance)
+        for stale in set(existing) - set(files):
+            stale.unlink()
+        if not kind:
+            _replace_card(path / "README.md", labelled.card() if labelled else None)
+        return files
+
+
+def _check_kind(dataset: Dataset, kind: str, *, labels: bool, records: bool) -> None:
+    if not isinstance(dataset, Dataset):
+        raise ConfigError(
+            f"only a dataset can be exported, and not a {type(dataset).__name__}. Use write_dataset first."
+        )
+    if records and (labels or kind != ".jsonl"):
+        raise ConfigError("--records writes text to a .jsonl file. Name one, and leave --labels out.")
+    if records and not dataset.has_records:
+        raise ConfigError(f"{dataset.location} has no records. Start from the raw files.")
+    taken = {PROVENANCE, RECORD_ID}.intersection(dataset.schema.names)
+    if taken:
+        raise ConfigError(f"an export has its own column {min(taken)}, so no channel can have that name. Rename it.")
+
+
+def _check_labels_suffice(dataset: Dataset, may_lose: str | Iterable[str]) -> None:
+    """A trainer that reads only labels imitates every sample, and gives each trained token the weight 1."""
+    lost = [channel.name for channel in (LOSS_WEIGHTS, ADVANTAGES) if _has_signal(dataset, channel)]
+    problem = imitation_problem(dataset)
+    if problem:
+        lost.append("rewards")
+    cause = f"{problem}, and " if problem else ""
+    check_may_lose(f"{cause}a trainer that reads only labels would ignore the", lost, may_lose)
+
+
+def _has_signal(dataset: Dataset, channel: Channel) -> bool:
+    """Tell whether a channel gives some target another value than 1."""
+    for chunk in dataset.chunks() if channel.name in dataset.schema.names else ():
+        offsets, values, is_set = chunk.columns[channel.name]
+        is_target = chunk_targets(chunk)[np.repeat(is_set, chunk.response_lengths)]
+        if (values[offsets[0] : offsets[-1]][is_target] != 1).any():
+            return True
+    return False
+
+
+def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    compression = _COMPRESSIONS.get(path.suffix.lower())
+    with _replacing([path]) as (pending,), pa.output_stream(pending, compression, 1 << 20) as file:
+        for row in rows:
+            file.write(msgspec.json.encode(row) + b"\n")
+
+
+def _write_parquet(
+    files: list[Path], dataset: Dataset, labelled: "LabelledRows | None", provenance: Provenance
+) -> None:
+    stated, shards = msgspec.json.encode(provenance), len(dataset.manifest.shards)
     schema = plain_schema(labelled.schema if labelled else dataset.schema)
-    schema = schema.with_metadata((schema.metadata or {}) | {PROVENANCE_KEY: msgspec.json.encode(provenance)})
+    schema = pa.schema([*schema, *_ADDED_FIELDS], (schema.metadata or {}) | {PROVENANCE_KEY: stated})
+    batches, ids = batches_apart(dataset, verify=True), _record_ids(dataset)
     with _replacing(files) as pendings:
         for number, pending in enumerate(pendings):
             with pq.ParquetWriter(pending, schema, compression="zstd", write_page_index=True) as writer:
-                for _ in range(shards * number // count, shards * (number + 1) // count):
-                    for part in with_plain_images(next(batches)):
-                        writer.write_batch(part)
-    for stale in set(existing) - set(files):
-        stale.unlink()
-    if not kind:
-        _replace_card(path / "README.md", labelled.card() if labelled else None)
-    return files
+                for batch in islice(batches, shards * (number + 1) // len(files) - shards * number // len(files)):
+                    for part in with_plain_images(labelled.rows(batch) if labelled else batch):
+                        for start in range(0, len(part), _ROWS_AT_ONCE):
+                            some = part[start : start + _ROWS_AT_ONCE]
+                            added = [pa.repeat(stated.decode(), len(some)), pa.array(list(islice(ids, len(some))))]
+                            writer.write_batch(pa.RecordBatch.from_arrays([*some.columns, *added], schema=schema))
 
 
-def _warn_of_weights(labelled: "LabelledRows") -> None:
-    if names := [channel.name for channel in labelled.channels if channel in (LOSS_WEIGHTS, ADVANTAGES)]:
-        message = (
-            f"labels cannot hold {' and '.join(names)}. They are in columns of their own, but a trainer that reads "
-            "only labels gives every trained token the weight 1."
-        )
-        warnings.warn(message, DatastreamWarning, stacklevel=3)
+def _record_ids(dataset: Dataset) -> Iterator[str]:
+    for start, stop in pairwise(dataset.chunk_starts.tolist()):
+        yield from (f"{number:016x}" for number in dataset.record_ids(np.arange(start, stop)).tolist())
+
+
+def _rows(dataset: Dataset, labelled: "LabelledRows | None", provenance: Provenance) -> Iterator[dict[str, Any]]:
+    rows = _plain_rows(map(labelled.rows, batches_apart(dataset, verify=True))) if labelled else sample_rows(dataset)
+    stated = msgspec.json.encode(provenance).decode()  # as text, which no tool retypes
+    for row, record_id in zip(rows, _record_ids(dataset), strict=True):
+        yield row | {PROVENANCE: stated, RECORD_ID: record_id}
+
+
+def _record_rows(dataset: Dataset, provenance: Provenance) -> Iterator[dict[str, Any]]:
+    scope = msgspec.json.encode(Provenance(provenance.scope)).decode()
+    for record in stored_records(dataset, str(dataset.location), ""):
+        try:
+            stored = record.content()
+            assert isinstance(stored, StoredRecord)
+            conversations = conversations_of(stored, keep_ids=True)
+        except ConvertError as error:
+            raise ConvertError(f"{record.where}: {error}") from None
+        yield from (as_plain_record(conversation) | {PROVENANCE: scope} for conversation in conversations)
 
 
 def _replace_card(path: Path, card: str | None) -> None:
@@ -121,18 +203,41 @@ def sample_rows(dataset: Dataset) -> Iterator[dict[str, Any]]:
 def _provenance(dataset: Dataset, path: Path) -> Provenance:
     """Each row or file carries this, so an export stays one scope of ids however it is cut, joined or renamed."""
     scope = hashlib.sha256(dataset.manifest.encode() + os.fsencode(path.resolve())).hexdigest()[:16]
-    return Provenance(scope, dataset.origin)
+    channels = [ChannelSpec.of(channel) for channel in dataset.channels if channel.name not in BUILT_IN]
+    return Provenance(scope, dataset.origin, dataset.scorers, channels, dataset.image_processor)
+
+
+@contextmanager
+def _only_export(path: Path) -> Iterator[None]:
+    """Refuse a second export to one place. The kernel releases the lock of a process that is killed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = path.with_name(f".{path.name}.lock")
+    with lock.open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_held = os.fstat(file.fileno()).st_nlink > 0  # or another export has just deleted it
+        except BlockingIOError:
+            is_held = False
+        if not is_held:
+            raise StorageError(f"another process is exporting to {path}. Wait until it ends.")
+        try:
+            yield
+        finally:
+            lock.unlink()
 
 
 @contextmanager
 def _replacing(files: list[Path]) -> Iterator[list[Path]]:
     """Yield hidden names to write to, so that a failed export leaves no file that looks whole."""
-    files[0].parent.mkdir(parents=True, exist_ok=True)
     pendings = [file.with_name(f".{file.name}.pending") for file in files]
     try:
         yield pendings
+        for pending in pendings:
+            with pending.open("rb") as written:
+                os.fsync(written.fileno())
         for pending, file in zip(pendings, files, strict=True):
             pending.replace(file)
+        sync_names(files[0].parent)
     finally:
         for pending in pendings:
             pending.unlink(missing_ok=True)
@@ -167,7 +272,8 @@ class LabelledRows:
         tokenizer = "The tokenizer that made the tokens was not recorded."
         if origin:
             # In a block of code, so that a name stays text whatever it holds.
-            facts = {"tokenizer": origin.tokenizer, "vocabulary SHA-256": origin.tokenizer_sha256}
+            name = Path(origin.tokenizer).name if origin.tokenizer.startswith("/") else origin.tokenizer
+            facts = {"tokenizer": name, "vocabulary SHA-256": origin.tokenizer_sha256}
             facts |= {"chat template SHA-256": origin.template_sha256} if origin.template_sha256 else {}
             lines = "\n".join(f"    {name}: {repr(value)[1:-1]}" for name, value in facts.items())
             tokenizer = f"Train only a model that has the vocabulary of this tokenizer:\n\n{lines}"
@@ -177,6 +283,7 @@ class LabelledRows:
             "`labels`": f"The token where it is trained, and {IGNORE_INDEX} elsewhere. They are not shifted.",
             _listed(c.name for c in self.channels): "A value for each of `input_ids`, or null if a sample has none.",
             _listed(field.name for field in self._records): "Facts about the whole sample.",
+            _listed([PROVENANCE, RECORD_ID]): "What `datastream convert` needs to read the rows back.",
         }
         if self._dataset.image_processor:
             columns["`images`"] = "The images, in order. Their placeholders are in `input_ids` already."

@@ -13,6 +13,7 @@ from datastream.sample.channel import ADVANTAGES, LOSS_MASK, LOSS_WEIGHTS
 from datastream.sample.images.encoded import read_header
 from datastream.sample.images.spans import find_spans
 from datastream.sample.sample import Sample, set_channels
+from datastream.sample.samples import SampleSequence
 from datastream.sample.targets import sample_targets
 from datastream.store.dataset import Dataset
 
@@ -59,10 +60,12 @@ def target_mask(sample: Sample) -> NDArray[np.bool_]:
 class Painter:
     """Paints a dataset's samples by one scalar channel: `by`, or else the first of `defaults` that the dataset has."""
 
-    def __init__(self, dataset: Dataset, tokenizer: Any, by: str | None = None, defaults: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, dataset: SampleSequence, tokenizer: Any, by: str | None = None, defaults: tuple[str, ...] = ()
+    ) -> None:
         self._tokenizer, self._images = tokenizer, dataset.image_processor
         scalar = {c.name: c for c in (LOSS_MASK, LOSS_WEIGHTS, *dataset.channels) if not c.shape}
-        stored = dataset.manifest.stored_channels
+        stored = dataset.schema.names
         defaults = (*defaults, ADVANTAGES.name, LOSS_WEIGHTS.name)
         by = by or next((name for name in defaults if name in stored and name in scalar), LOSS_MASK.name)
         channel = scalar.get(by) or scalar.get(_ALIASES.get(by, ""))
@@ -125,6 +128,9 @@ def describe(sample: Sample) -> str:
         value = getattr(sample, name)
         if value not in (None, []):
             facts.append(f"{name} {value!s:.200}")
+    record = sample.record
+    if record and record.place:
+        facts.append(f"from {record.place}")
     return ", ".join(facts)
 
 

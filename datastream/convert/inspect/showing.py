@@ -23,6 +23,8 @@ from datastream.convert.inspect.painting import (
 from datastream.errors import SampleError, check_count
 from datastream.sample.channel import BUILT_IN, LOSS_MASK
 from datastream.sample.images.encoded import decode_image
+from datastream.sample.sample import Sample
+from datastream.sample.samples import SampleSequence
 from datastream.store.dataset import Dataset
 
 OPEN, CLOSE = "\u27e6", "\u27e7"
@@ -46,23 +48,55 @@ td { padding: 0 .8rem 0 0; vertical-align: top; font-size: .85rem } td:not(:last
 
 
 def show_text(
-    dataset: Dataset, index: int = 0, *, by: str | None = None, tokenizer: Any = None, tokens: bool = False
+    dataset: Dataset,
+    index: int | None = None,
+    *,
+    by: str | None = None,
+    tokenizer: Any = None,
+    tokens: bool = False,
+    step: int | None = None,
+    count: int = 20,
 ) -> Text:
     """Return a sample as a rich `Text`, with its trained text in double brackets, so that it needs no colour.
 
     Args:
         dataset: The dataset.
-        index: The sample's number.
+        index: The sample's number, by default 0.
         by: The channel to colour by. By default advantages, else loss weights, else the mask.
         tokenizer: A transformers tokenizer or its name, if not the one that the dataset names.
         tokens: Lists the tokens one to a line, each with its position, id and value.
+        step: In a queue's dataset, shows what that step trained on. `index` then counts among its samples.
+        count: The most samples of a step that are shown without an `index`.
     """
-    sample = dataset[index]
-    painter = Painter(dataset, tokenizer_of(dataset, tokenizer), by)
+    check_count("count", count)
+    numbers, samples = _shown_samples(dataset, step)
+    indices = range(min(count, len(samples))) if step is not None and index is None else [index or 0]
+    chosen = {place: samples[place] for place in indices}
+    painter = Painter(samples, tokenizer_of(dataset, tokenizer), by)
+    texts = [
+        _sample_text(sample, f"Sample {numbers[place]} of {len(dataset):,}", painter, tokens=tokens)
+        for place, sample in chosen.items()
+    ]
+    if step is not None:
+        texts.insert(0, Text(f"Step {step} trained on {len(samples):,} samples. Shown: {len(texts):,}.", "bold"))
+    return Text("\n\n").join(texts)
+
+
+def _shown_samples(dataset: Dataset, step: int | None) -> tuple[Sequence[int], SampleSequence]:
+    """Return the samples to choose from, with the number of each in the dataset."""
+    if step is None:
+        return range(len(dataset)), dataset
+    from datastream.wire.history import trained_step  # only a queue's dataset pays for the import
+
+    numbers, samples = trained_step(dataset, step)
+    return numbers.tolist(), samples
+
+
+def _sample_text(sample: Sample, title: str, painter: Painter, *, tokens: bool) -> Text:
     name, pieces = painter.channel.name, painter.pieces(sample, join_images=not tokens)
     scale = max((abs(piece.value or 0) for piece in pieces), default=0)
     shown = Text()
-    shown.append(visible(f"Sample {index % len(dataset)} of {len(dataset):,}: {describe(sample)}\n"), "bold")
+    shown.append(visible(f"{title}: {describe(sample)}\n"), "bold")
     if tokens:
         shown.append(f"{'position':>8}  {'id':>7}  trained  {name:>12}  text", "dim")
         for piece in pieces:
@@ -100,20 +134,35 @@ def show_html(
     by: str | None = None,
     tokenizer: Any = None,
     count: int = 20,
+    step: int | None = None,
 ) -> str:
     """Return a self-contained page of the samples at `indices`, or of the first `count`.
 
     It is coloured by `attribution` where the dataset has that channel. Without `indices`, a page that is coloured by a
-    user's channel also lists and shows the samples with its lowest and highest sums.
+    user's channel also lists and shows the samples with its lowest and highest sums. `step` is as in `show_text`.
     """
     check_count("count", count)
-    painter = Painter(dataset, tokenizer_of(dataset, tokenizer), by, defaults=(ATTRIBUTION,))
+    numbers, samples = _shown_samples(dataset, step)
+    painter = Painter(samples, tokenizer_of(dataset, tokenizer), by, defaults=(ATTRIBUTION,))
+    title = str(dataset.location).rstrip("/").rpartition("/")[2]
+    if step is not None:
+        title += f", step {step}"
     if indices is not None:
-        return html_page(dataset, painter, [n + len(dataset) if -len(dataset) <= n < 0 else n for n in indices])
-    return html_page(dataset, painter, range(min(count, len(dataset))), rank=painter.channel.name not in BUILT_IN)
+        from_start = [n + len(samples) if -len(samples) <= n < 0 else n for n in indices]
+        return _page(samples, numbers, title, painter, from_start)
+    first = range(min(count, len(samples)))
+    return _page(samples, numbers, title, painter, first, rank=painter.channel.name not in BUILT_IN)
 
 
-def html_page(dataset: Dataset, painter: Painter, indices: Sequence[int], *, rank: bool = False) -> str:
+def _page(
+    dataset: SampleSequence,
+    labels: Sequence[int],
+    title: str,
+    painter: Painter,
+    indices: Sequence[int],
+    *,
+    rank: bool = False,
+) -> str:
     """Return a page of the samples at `indices`. `rank` adds those with the lowest and highest sums of the channel."""
     name = painter.channel.name
     is_attribution = name == ATTRIBUTION
@@ -148,7 +197,7 @@ def html_page(dataset: Dataset, painter: Painter, indices: Sequence[int], *, ran
 
     def row(number: int) -> str:
         trained = "".join(piece.text for piece in pieces[number] if piece.is_target)
-        link = f'<a href="#sample-{number}">Sample {number}</a>'
+        link = f'<a href="#sample-{number}">Sample {labels[number]}</a>'
         return f"<tr><td>{link}</td><td>{sums[number]:+.4g}</td><td>{_text(trained[:48])}</td></tr>"
 
     legend = f'<span class="target"{colour(1 if name == LOSS_MASK.name and scale else None)}>trained</span> not trained'
@@ -159,14 +208,14 @@ def html_page(dataset: Dataset, painter: Painter, indices: Sequence[int], *, ran
         legend += " (negative lowers the query's loss, positive raises it)"
     lists = (f"<div><h2>{t}</h2><table>{''.join(map(row, numbers))}</table></div>" for t, numbers in rankings.items())
     sections = (
-        f'<h2 id="sample-{number}">Sample {number} <small>{_text(describe(sample))}</small></h2>\n'
+        f'<h2 id="sample-{number}">Sample {labels[number]} <small>{_text(describe(sample))}</small></h2>\n'
         f"<pre>{''.join(map(span, pieces[number]))}</pre>\n"
         for number, sample in samples.items()
     )
     policy = "default-src 'none'; style-src 'unsafe-inline'"
     if dataset.image_processor:
         policy += "; img-src data:"
-    title = _text(dataset.location.rstrip("/").rpartition("/")[2])
+    title = _text(title)
     return (
         '<!doctype html>\n<meta charset="utf-8">\n<meta name="viewport" content="width=device-width">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
@@ -194,7 +243,7 @@ def _text(text: str) -> str:
     return escape(visible(text))
 
 
-def _sums(dataset: Dataset, name: str) -> NDArray[np.float64]:
+def _sums(dataset: SampleSequence, name: str) -> NDArray[np.float64]:
     """Return each sample's sum of a channel, or NaN where it is unset."""
     sums = [np.empty(0)]
     for chunk in dataset.chunks():

@@ -71,7 +71,7 @@ def check_template(tokenizer: Any, **options: Any) -> TemplateReport:
     notes = [f"The template does not read {name.removeprefix('template_variables.')}." for name in unused]
     if converter.origin and (date := converter.origin.template_date):
         notes.append(f"The template asks for today's date, and is given {date}. Pass --date for another.")
-    for sample in converter.samples(_RECORDS["one turn"]) if findings[0].samples else ():
+    for sample in converter.convert(_RECORDS["one turn"], 0).samples if findings[0].samples else ():
         last = int(sample.tokens[target_mask(sample)][-1])
         if last not in tokenizer.added_tokens_decoder:
             notes.append(
@@ -87,7 +87,7 @@ def check_template(tokenizer: Any, **options: Any) -> TemplateReport:
 
 def _try(converter: Converter, tokenizer: Any, kind: str, record: dict[str, Any]) -> TemplateFinding:
     try:
-        samples, _, report, _ = converter.convert(record, 0)
+        samples, _, report, *_ = converter.convert(record, 0)
     except ConvertError as error:
         return TemplateFinding(kind, "refused", str(error), [])
     runs = [

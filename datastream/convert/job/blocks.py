@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from datastream.convert.chat.vision import RecordImages, checked_spans
 from datastream.convert.converter import Converted, Converter
 from datastream.convert.read.copies import CopiedSample, as_stream, chunk_of, one_by_one
 from datastream.convert.read.images import Stamps
 from datastream.convert.read.records import Provenance, Record
-from datastream.convert.read.rows import RowImporter
+from datastream.convert.read.rows import RowImporter, is_sample
 from datastream.convert.report import ConversionReport
 from datastream.errors import ConfigError, ConvertError, SampleError
 from datastream.sample.channel import Channel, merge_channels
@@ -20,6 +21,7 @@ from datastream.sample.chunk import Chunk
 from datastream.sample.images.settings import common_settings
 from datastream.sample.sample import Sample
 from datastream.sample.samples import Samples
+from datastream.sample.source_records import SourceRecord
 from datastream.sample.targets import count_targets
 
 BLOCK_RECORDS = 256
@@ -58,11 +60,12 @@ class BlockResult(msgspec.Struct, tag=True):
     samples: bytes
     report: ConversionReport
     bad: list[BadRecord]
-    error: str | None = None
-    runs: list[SampleSpan] = []
-    first_image: str | None = None
+    error: str | None
+    runs: list[SampleSpan]
+    sources: Sequence[SourceRecord | None]
+    first_image: str | None
     """The first record that has an image."""
-    stamps: Stamps = {}
+    stamps: Stamps
 
 
 def cut_blocks(records: Iterable[Record], settings: bytes, reads_images: bool) -> Iterator[Block]:
@@ -100,7 +103,8 @@ def _outcomes(
 
     def stages(record: Record | CopiedSample, number: int) -> Iterator[Converted | Exception | None]:
         try:
-            yield from converter.stages(record.fields(), number, record.where, importer, images[number - first])
+            content = record.content()
+            yield from converter.stages(content, number, importer, images[number - first], _provenance(record, content))
         except (ConvertError, SampleError) as error:
             yield error
 
@@ -111,6 +115,27 @@ def _outcomes(
     return list(filter(None, outcomes))
 
 
+def _provenance(record: Record | CopiedSample, content: object) -> Provenance | None:
+    """The rows of an early export, which do not say where they come from, are taken to be one file."""
+    if record.provenance is None and isinstance(content, dict) and "format_version" in content and is_sample(content):
+        return Provenance(record.where.rstrip("0123456789"))
+    return record.provenance
+
+
+def _sources(record: Record | CopiedSample, outcome: Converted) -> list[SourceRecord | None]:
+    if isinstance(record, Record):
+        return [msgspec.structs.replace(source, file=record.file, line=record.line) for source in outcome.sources]
+    if record.source is None or all(_trains_alike(sample, record.sample) for sample in outcome.samples):
+        return [record.source] * len(outcome.samples)
+    # Converting the text again would undo what the options did.
+    return [msgspec.structs.replace(record.source, content=None, piece=0)] * len(outcome.samples)
+
+
+def _trains_alike(one: Sample, other: Sample) -> bool:
+    names = ("tokens", "loss_mask", "loss_weights")
+    return all(np.array_equal(getattr(one, name), getattr(other, name)) for name in names)
+
+
 def convert_block(converter: Converter, block: Block) -> BlockResult:
     report, bad, runs = ConversionReport(), list[BadRecord](), list[SampleSpan]()
     records: Sequence[Record | CopiedSample] = block.records
@@ -119,11 +144,10 @@ def convert_block(converter: Converter, block: Block) -> BlockResult:
         if converter.leaves_unchanged(chunk):
             report = _counted(ConversionReport(read=len(chunk), written=len(chunk)), [chunk])
             runs = [SampleSpan(columns.where, columns.provenance, len(chunk))]
-            return BlockResult(
-                block.key, columns.payload, report, bad, block.error, runs, columns.where if report.images else None
-            )
+            first = columns.where if report.images else None
+            return BlockResult(block.key, columns.payload, report, bad, block.error, runs, columns.sources, first, {})
         records = one_by_one(columns)
-    samples: list[Sample] = []
+    samples, sources = list[Sample](), list[SourceRecord | None]()
     channels: tuple[Channel, ...] = ()
     stamps: Stamps = {}
     images = [converter.record_images(record.folder, stamps) for record in records]
@@ -146,7 +170,8 @@ def convert_block(converter: Converter, block: Block) -> BlockResult:
         else:
             samples += outcome.samples
             report.add(outcome.report)
-            provenance = record.provenance or outcome.provenance
+            sources += _sources(record, outcome)
+            provenance = outcome.provenance
             if runs and runs[-1].provenance == provenance:
                 runs[-1] = SampleSpan(runs[-1].where, provenance, runs[-1].length + len(outcome.samples))
             else:
@@ -154,7 +179,7 @@ def convert_block(converter: Converter, block: Block) -> BlockResult:
     checked = Samples(samples, channels, image_processor=settings)
     stream = as_stream((chunk.batch for chunk in checked.chunks()), checked.schema)
     return BlockResult(
-        block.key, stream, _counted(report, checked.chunks()), bad, block.error, runs, first_image, stamps
+        block.key, stream, _counted(report, checked.chunks()), bad, block.error, runs, sources, first_image, stamps
     )
 
 

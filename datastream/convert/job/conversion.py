@@ -10,32 +10,22 @@ from pathlib import Path
 from typing import Any, BinaryIO, get_args
 
 import msgspec
-import numpy as np
-import pyarrow as pa
 
 from datastream.convert.converter import Converter
 from datastream.convert.job.blocks import Block, BlockResult, cut_blocks
+from datastream.convert.job.joining import Joiner
 from datastream.convert.job.journal import ConversionJournal, PlannedCommit, journal_path
 from datastream.convert.job.workers import Mapper, available_cores, local_workers, ray_workers
-from datastream.convert.read.inputs import find_files, refuse_choice, without_credentials
-from datastream.convert.read.records import Record
-from datastream.convert.read.shapes.trees import with_trees_joined
-from datastream.convert.read.sources import InputFiles
-from datastream.convert.read.tables import is_table, memory_records
+from datastream.convert.read.inputs import FoundFiles, check_bad_records, find_files, refuse_choice
+from datastream.convert.read.sources import InputFiles, with_rows_joined
+from datastream.convert.read.tables import is_table
 from datastream.convert.report import ConversionReport
 from datastream.errors import ConfigError, ConvertError, FormatError, NotFoundError, check_choice, check_count
-from datastream.sample.ids import ID_COLUMNS, keep_apart
-from datastream.sample.images.settings import ImageSettings, common_settings
-from datastream.sample.origin import Origin, common_origin
-from datastream.sample.samples import SampleBatches
-from datastream.sample.schema import image_processor_of
-from datastream.store.dataset import open_dataset
-from datastream.store.mixture import Mixture
+from datastream.sample.samples import SampleBatches, SampleSequence
+from datastream.store.dataset import Dataset, open_dataset
 from datastream.store.writer import Mode, write_dataset
 
 Location = str | os.PathLike[str]
-Scoped = tuple[pa.RecordBatch, str | None]
-"""A batch and the scope of its ids. All raw records share the scope None."""
 
 
 def convert_dataset(
@@ -51,6 +41,8 @@ def convert_dataset(
     ray: str | None = None,
     journal: Location | None = None,
     shard_bytes: int = 64 << 20,
+    mixed_templates: bool = False,
+    may_lose: str | Iterable[str] = (),
     on_progress: Callable[[ConversionReport, float | None], None] | None = None,
     **options: Any,
 ) -> ConversionReport:
@@ -61,13 +53,15 @@ def convert_dataset(
         out: The dataset's folder or URL.
         tokenizer: A transformers tokenizer or processor, or its folder or name.
         config: The configuration of a dataset on the Hub.
-        split: The split of a dataset on the Hub or in a folder. By default, `"train"`.
+        split: The split of a dataset on the Hub or in a folder. By default `"train"`, and `"all"` for all.
         mode: What happens if `out` holds a dataset, as in `write_dataset`.
         bad_records: A file for the records that cannot be converted. Without it, the first one is an error.
         workers: The count of processes. By default, one for each core.
         ray: The address of a Ray cluster to convert on, or `"local"` to start one.
         journal: Where progress is kept until the dataset is whole. By default, beside `out`.
         shard_bytes: The size at which a new shard starts.
+        mixed_templates: Allows joining samples that were converted with different chat templates.
+        may_lose: The channels that may be left out where a dataset is converted to other tokens.
         on_progress: Called with the report so far, and the share of the input that is read if that is known.
         options: The fields of `ConversionOptions`.
     """
@@ -75,21 +69,19 @@ def convert_dataset(
     idle = ["workers"] if ray and workers is not None else []
     check_count("workers", workers := available_cores() if workers is None else workers)
     out = os.fspath(out)
-    records, unread = _records(inputs, config, split, out, bad_records)
+    inputs, unread = _found(inputs, config, split, out, bad_records)
     converter = Converter(tokenizer, **options)
-    joiner = Joiner(
-        [*(records.origins() if isinstance(records, InputFiles) else ()), ("--tokenizer", converter.origin)]
-    )
+    joiner = Joiner(converter, mixed_templates, may_lose)
+    records = joiner.records_of(inputs)
     settings = converter.fingerprint() + version("datastream-llm").encode()
-    blocks = cut_blocks(with_trees_joined(records), settings, converter.image_processor is not None)
+    blocks = cut_blocks(with_rows_joined(records), settings, converter.image_processor is not None)
     first = list(islice(blocks, workers))
     # The workers start before the journal is locked, and end before it is deleted.
     with ExitStack() as last, ray_workers(converter, ray) if ray else local_workers(converter, len(first)) as mapper:
-        job = _Conversion(
-            last.enter_context(ConversionJournal(Path(journal) if journal else journal_path(out))), out, mode
-        )
-        joiner.images = without_credentials(out), job.image_processor
-        job.report.date = converter.origin.template_date if converter.origin else None
+        opened = last.enter_context(ConversionJournal(Path(journal) if journal else journal_path(out)))
+        job = _Conversion(opened, out, mode, joiner.report)
+        if job.appends_to is not None:
+            joiner.append_to(job.appends_to)
         if on_progress:
             job.on_result = lambda: on_progress(
                 job.report, records.share_read() if isinstance(records, InputFiles) else None
@@ -98,34 +90,38 @@ def convert_dataset(
         with suppress(_AlreadyCommitted):
             if job.only_compares:
                 deque(results, maxlen=0)
-            # The template that is recorded is this conversion's, unless it only copied samples.
-            samples = SampleBatches(
-                joiner.batches(results), lambda: converter.origin if job.report.conversations else joiner.origin
-            )
-            write_dataset(out, samples, mode=mode, shard_bytes=shard_bytes)
-    job.report.unread_files, job.report.unused_options = unread, idle + converter.unused_options(job.report)
-    return job.report
+            samples = SampleBatches(joiner.batches(results), joiner.facts, joiner.sources)
+            write_dataset(out, samples, mode=mode, shard_bytes=shard_bytes, mixed_templates=mixed_templates)
+    report = job.report
+    report.date = converter.origin.template_date if converter.origin and report.conversations else None
+    report.unread_files, report.unused_options = unread, idle + converter.unused_options(report)
+    report.warn_of_options(converter.options.preference, bad_records)
+    report.warn_of_records()
+    return report
 
 
-def _records(
+def _found(
     inputs: Any, config: str | None, split: str | None, out: str, bad_records: Location | None
-) -> tuple[Iterable[Record], list[str]]:
-    """Return the records, and the files among the inputs that are not read."""
+) -> tuple[Any, list[str]]:
+    """Return the `FoundFiles`, or else the data that is in memory, and the files among the inputs that are not read."""
     if isinstance(inputs, Mapping):
         raise ConfigError(
             f"inputs is a mapping with the keys {list(inputs)!r:.200}. Pass one split, or a list of records."
         )
-    if isinstance(inputs, Mixture) and inputs.weights is not None:
+    if isinstance(inputs, SampleSequence) and inputs.weights is not None:
         raise ConfigError("a dataset cannot store a mixture's weights. To join the sources, leave the weights out.")
     if not is_table(inputs):
         items = iter([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
         first = list(islice(items, 1))
         inputs = chain(first, items)
         if first and isinstance(first[0], str | os.PathLike):
-            found = find_files(map(str, inputs), config, split, out, Path(bad_records) if bad_records else None)
-            return InputFiles(found.files), list(found.unread)
+            inputs = find_files(map(str, inputs), config, split, out, Path(bad_records) if bad_records else None)
+    if bad_records:
+        check_bad_records(Path(bad_records))
+    if isinstance(inputs, FoundFiles):
+        return inputs, list(inputs.unread)
     refuse_choice("records that are in memory", config, split)
-    return memory_records(inputs), []
+    return inputs, []
 
 
 class _AlreadyCommitted(Exception):  # noqa: N818
@@ -133,15 +129,15 @@ class _AlreadyCommitted(Exception):  # noqa: N818
 
 
 class _Conversion:
-    def __init__(self, journal: ConversionJournal, out: str, mode: Mode) -> None:
-        self._journal = journal
-        self.report = ConversionReport()
+    def __init__(self, journal: ConversionJournal, out: str, mode: Mode, report: ConversionReport) -> None:
+        self._journal, self.report = journal, report
         self.on_result: Callable[[], None] = lambda: None
-        found, images = PlannedCommit(0, 0), None
+        self.appends_to: Dataset | None = None
+        found = PlannedCommit(0, 0)
         with suppress(NotFoundError, FormatError):  # `write_dataset` says what is wrong, if the mode minds
-            manifest = open_dataset(out).manifest
-            found, images = PlannedCommit(manifest.samples, manifest.tokens), manifest.image_processor or None
-        self.image_processor = images if mode == "append" else None
+            dataset = open_dataset(out)
+            found = PlannedCommit(dataset.manifest.samples, dataset.manifest.tokens)
+            self.appends_to = dataset if mode == "append" else None
         self._base = found if mode == "append" else PlannedCommit(0, 0)
         self._may_be_committed = mode != "overwrite" and found.samples > 0 and journal.ending() == found
         self.only_compares = self._may_be_committed and mode == "create"
@@ -186,42 +182,3 @@ class _Conversion:
             raise ConvertError(result.error)
         self.report.add(result.report)
         self.on_result()
-
-
-class Joiner:
-    """`known` has the origins that are known before any record is read, each with the name of its input."""
-
-    def __init__(self, known: Iterable[tuple[str, Origin | None]]) -> None:
-        self._origins = {origin: name for name, origin in known if origin}
-        self.origin = self._common()
-        self.images: tuple[str, ImageSettings | None] = ("", None)
-        """The first place that has images, and their processor."""
-
-    def _common(self) -> Origin | None:
-        return common_origin((name, origin) for origin, name in self._origins.items())
-
-    def batches(self, results: Iterable[BlockResult]) -> Iterator[pa.RecordBatch]:
-        """Yield the samples as one scope. Most conversions have only one, and then no id becomes a Python object."""
-        scoped, earlier = self._scoped(results), list[Scoped]()
-        for batch, scope in scoped:
-            if any(batch[name].null_count < len(batch) for name in ID_COLUMNS):
-                if earlier and scope != earlier[0][1]:
-                    yield from islice(keep_apart(chain(earlier, [(batch, scope)], scoped)), len(earlier), None)
-                    return
-                earlier.append((batch.select(ID_COLUMNS).take(np.arange(len(batch))), scope))  # a copy, not a view
-            yield batch
-
-    def _scoped(self, results: Iterable[BlockResult]) -> Iterator[Scoped]:
-        for result in results:
-            table, start = pa.ipc.open_stream(result.samples).read_all(), 0
-            if result.first_image:
-                own = result.first_image, image_processor_of(table.schema)
-                common_settings([self.images, own])
-                self.images = self.images if self.images[1] else own
-            for where, provenance, count in result.runs:
-                if provenance and provenance.origin and provenance.origin not in self._origins:
-                    self._origins[provenance.origin] = where
-                    self.origin = self._common()
-                for batch in table[start : start + count].to_batches():
-                    yield batch, provenance.scope if provenance else None
-                start += count

@@ -1,7 +1,10 @@
 """Samples that exist already, in a dataset or an export. They travel as Arrow columns, many to a record."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -9,7 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from datastream.convert.read.records import Provenance, Record
-from datastream.convert.read.rows import as_provenance, sample_as_row, sample_fields
+from datastream.convert.read.rows import (
+    PROVENANCE,
+    RECORD_ID,
+    as_provenance,
+    as_record_id,
+    sample_as_row,
+    sample_fields,
+)
 from datastream.sample.channel import TOKENS, Channel
 from datastream.sample.chunk import Chunk
 from datastream.sample.images.column import IMAGES, IMAGES_FIELD, ImageColumn, has_image_column, image_array
@@ -20,6 +30,7 @@ from datastream.sample.sample import Sample
 from datastream.sample.samples import SampleSequence
 from datastream.sample.schema import METADATA_KEY, declared_channels, image_processor_of, sample_schema
 from datastream.sample.scopes import batches_apart
+from datastream.sample.source_records import SourceRecord
 from datastream.sample.validate import checked_chunk
 from datastream.sample.values import as_numbers, naming_sample
 from datastream.store.shards import cut_shards
@@ -46,25 +57,55 @@ def provenance_of(schema: pa.Schema, name: str) -> Provenance | None:
 
 
 def sequence_records(samples: SampleSequence, name: str, scope: str) -> Iterator[Record]:
-    return _records(batches_apart(samples, verify=True), name, Provenance(scope, samples.origin))
-
-
-def export_records(schema: pa.Schema, batches: Iterable[pa.RecordBatch], name: str) -> Iterator[Record]:
-    def checked() -> Iterator[pa.RecordBatch]:
-        first, channels, settings = 0, declared_channels(schema), image_processor_of(schema)
-        for batch in batches:
-            shared = with_shared_images(batch, settings, first) if settings else batch
-            yield checked_chunk(shared.cast(sample_schema(channels, schema.names, settings)), channels, first).batch
-            first += len(batch)
-
-    return _records(checked(), name, provenance_of(schema, name))
-
-
-def _records(batches: Iterable[pa.RecordBatch], name: str, provenance: Provenance | None) -> Iterator[Record]:
-    first = 0
-    for piece in cut_shards(batches, (), _RECORD_BYTES):
-        yield Record(f"{name}, sample {first}", as_stream([piece], piece.schema), "arrow", provenance=provenance)
+    provenance, first = Provenance(scope, samples.origin, samples.scorers), 0
+    for piece in cut_shards(batches_apart(samples, verify=True), (), _RECORD_BYTES):
+        yield _record(piece, f"{name}, sample {first}", provenance, samples.records(range(first, first + len(piece))))
         first += len(piece)
+
+
+def export_records(
+    schema: pa.Schema, batches: Iterable[pa.RecordBatch], name: str, provenance: Provenance | None
+) -> Iterator[Record]:
+    """Read rows that have a dataset's own columns. `provenance` is for those that state none."""
+    channels, settings = declared_channels(schema), image_processor_of(schema)
+    added = [column for column in (PROVENANCE, RECORD_ID) if column in schema.names and column not in _names(channels)]
+    ids: deque[int | None] = deque()
+
+    def checked() -> Iterator[tuple[str | None, pa.RecordBatch]]:
+        first = 0
+        for batch in batches:
+            stated = batch[PROVENANCE].to_pylist() if PROVENANCE in added else [None] * len(batch)
+            ids.extend(map(as_record_id, batch[RECORD_ID].to_pylist() if RECORD_ID in added else [None] * len(batch)))
+            batch = batch.drop_columns(added)
+            batch = with_shared_images(batch, settings, first) if settings else batch
+            batch = checked_chunk(batch.cast(sample_schema(channels, schema.names, settings)), channels, first).batch
+            first += len(batch)
+            for text, same in groupby(stated):
+                count = len(list(same))
+                yield text, batch[:count]
+                batch = batch[count:]
+
+    first = 0
+    for text, run in groupby(checked(), itemgetter(0)):
+        own = provenance if text is None else as_provenance(text)
+        for piece in cut_shards(map(itemgetter(1), run), (), _RECORD_BYTES):
+            sources = (SourceRecord(ids.popleft(), None, None, None) for _ in range(len(piece)))
+            yield _record(piece, f"{name}, sample {first}", own, list(sources))
+            first += len(piece)
+
+
+def _names(channels: Iterable[Channel]) -> set[str]:
+    return {channel.name for channel in channels}
+
+
+def _record(
+    piece: pa.RecordBatch, where: str, provenance: Provenance | None, sources: list[SourceRecord | None]
+) -> Record:
+    for place in reversed(range(1, len(sources))):  # or a long document would be there once for each of its pieces
+        source, before = sources[place], sources[place - 1]
+        if source and before and source.piece and source.content == before.content:
+            sources[place] = msgspec.structs.replace(source, content=None)
+    return Record(where, as_stream([piece], piece.schema), "arrow", provenance=provenance, sources=sources)
 
 
 def as_stream(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> bytes:
@@ -88,9 +129,10 @@ class CopiedSample(NamedTuple):
     sample: Sample
     channels: list[Channel]
     image_processor: ImageSettings | None
+    source: SourceRecord | None
     folder: None = None
 
-    def fields(self) -> dict[str, Any]:
+    def content(self) -> dict[str, Any]:
         return sample_fields(self.sample, self.channels, self.image_processor)
 
     def text(self) -> str:
@@ -101,7 +143,12 @@ def one_by_one(record: Record) -> list[CopiedSample]:
     chunk, (name, _, first) = chunk_of(record), record.where.rpartition(" ")
     channels, samples = declared_channels(chunk.batch.schema), enumerate(chunk.samples(0, len(chunk)), int(first))
     settings = image_processor_of(chunk.batch.schema)
-    return [CopiedSample(f"{name} {n}", record.provenance, sample, channels, settings) for n, sample in samples]
+    copies: list[CopiedSample] = []
+    for (number, sample), source in zip(samples, record.sources, strict=True):
+        if source and source.piece and source.content is None and copies and copies[-1].source:
+            source = msgspec.structs.replace(source, content=copies[-1].source.content)
+        copies.append(CopiedSample(f"{name} {number}", record.provenance, sample, channels, settings, source))
+    return copies
 
 
 def plain_schema(schema: pa.Schema) -> pa.Schema:

@@ -1,8 +1,11 @@
 """Reading single values out of a record, whether JSON typed them or a table holds them as text."""
 
+import ast
 import math
 import re
+from contextlib import suppress
 from typing import Any
+from warnings import catch_warnings
 
 import msgspec
 
@@ -20,6 +23,7 @@ WEIGHT_FIELDS = ("weight", "loss_weight", "trainable")
 _SETTING = (*WEIGHT_FIELDS, "train", "training", "loss_mask")
 _SCALING = ("loss", "loss_scale", "step_loss_mask")
 _SWITCHES = ("train", "training", "loss_mask", "loss", "step_loss_mask")
+_MAX_PYTHON_CHARACTERS = 1 << 20  # parsing takes a few hundred bytes for each
 _PLACE = re.compile(r"\[\d+\]")
 _DECIMAL_COMMA = re.compile(r"\s*-?(0,\d+|\d{1,30},(\d\d?|\d{4,}))\s*")  # but 1,250 may be over a thousand
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
@@ -66,7 +70,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_json(value: Any, name: str) -> Any:
-    """Return a list or an object, which a table's cell holds as JSON text."""
+    """Return a list or an object, which a table's cell holds as JSON text, or as pandas prints it."""
     if not isinstance(value, str):
         return value
     try:
@@ -75,8 +79,19 @@ def as_json(value: Any, name: str) -> Any:
     except RecursionError:
         raise ConvertError(TOO_DEEP) from None
     except msgspec.DecodeError:
-        raise ConvertError(f"{name} is the text {value!r:.80}, which is not JSON. Write it with json.dumps.") from None
+        parsed = _from_python(value.strip(), name)
     return parsed
+
+
+def _from_python(text: str, name: str) -> Any:
+    """Only text that prints as itself again is taken: Python would read NumPy's ['a' 'b'] as ['ab']."""
+    if text.startswith(("[", "{")) and len(text) <= _MAX_PYTHON_CHARACTERS:
+        with suppress(SyntaxError, ValueError, TypeError, MemoryError, RecursionError), catch_warnings(action="ignore"):
+            parsed = msgspec.json.decode(msgspec.json.encode(ast.literal_eval(text)))
+            if repr(parsed) == text:
+                check_depth(parsed)
+                return parsed
+    raise ConvertError(f"{name} is the text {text!r:.80}, which is not JSON. Write it with json.dumps.")
 
 
 def as_object(value: Any, name: str) -> dict[str, Any]:

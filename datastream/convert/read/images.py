@@ -4,11 +4,12 @@ import base64
 import binascii
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from datastream.convert.read.fields import Fields, as_list, normalised, take
+from datastream.convert.read.fields import NO_AUDIO_OR_VIDEO, Fields, as_list, normalised, take
 from datastream.convert.read.messages import IMAGE, Message, Part, joined
 from datastream.errors import ConvertError, SampleError
 from datastream.sample.images.encoded import MAX_IMAGE_BYTES, check_bytes
@@ -17,6 +18,13 @@ MARKER = "<image>"
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _URL = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|UklGR|R0lGOD)[^.]{30,}")  # how PNG, JPEG, WebP and GIF start
+_IMAGE_SOURCE = re.compile(r"[^\n]{1,2000}\.(png|jpe?g|webp|gif|bmp|tiff?|heic|avif)|data:image/.*", re.I | re.DOTALL)
+_AUDIO_OR_VIDEO = re.compile(r"[^\n]{1,2000}\.(wav|mp3|flac|ogg|opus|m4a|mp4|avi|mov|mkv|webm)", re.IGNORECASE)
+_TAGGED = re.compile(
+    r"<img>\s*((?:https?://|data:)[^<>\s]+|[^<>\n]{1,2000}\.(?:png|jpe?g|webp|gif|bmp))\s*</img>", re.I
+)
+_MEDIA_FIELD = re.compile("image|img|picture|photo|screenshot|frame|figure|file|path|audio|video")
+_PATH_FIELDS = ("file_name", "file_names", "image_path", "image_paths", "image_file", "img_path", "img")
 _INLINE_KEYS = ("bytes", "data", "base64")
 _SOURCE_KEYS = (
     *(*_INLINE_KEYS, "source", "image_url", "image", "value"),
@@ -38,6 +46,39 @@ def take_listed(fields: Fields, *names: str) -> list[Any] | None:
     return None
 
 
+def take_images(fields: Fields, kept: Collection[str]) -> list[Any] | None:
+    """Remove and return the record's list of images. A field such as `file_name` is that only if it names one."""
+    listed = take_listed(fields, "images", "image")
+    for name in _PATH_FIELDS:
+        if listed is None and name in fields and name not in kept and looks_like_image(fields[name]):
+            listed = take_listed(fields, name)
+    return listed
+
+
+def looks_like_image(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, dict):
+        first = first.get("bytes") or first.get("path")
+    return isinstance(first, bytes) or (isinstance(first, str) and bool(_IMAGE_SOURCE.fullmatch(first.strip())))
+
+
+def refuse_unread_media(fields: Fields, kept: Collection[str], *, has_images: bool) -> None:
+    """Refuse a field that is left over and names an image, audio or a video, which the text may well be about."""
+    for name, value in fields.items():
+        if name in kept or not _MEDIA_FIELD.search(name):
+            continue
+        is_name = has_images and isinstance(value, str)  # of an image that was read from another field
+        is_url = isinstance(value, str) and _URL.match(value.strip()) and re.search("image|img", name) and "url" in name
+        advice = f"pass --metadata {name:.80} if it plays no part."
+        if not is_name and (is_url or looks_like_image(value)):
+            raise ConvertError(
+                f"the record has an image in {name!r:.80}, which is not read. "
+                f"Pass --column images={name:.80}, or {advice}"
+            )
+        if isinstance(value, str) and _AUDIO_OR_VIDEO.fullmatch(value.strip()):
+            raise ConvertError(f"the record has {name!r:.80}. {NO_AUDIO_OR_VIDEO} Or {advice}")
+
+
 def _is_empty(value: Any) -> bool:
     return not any(value.values()) if isinstance(value, dict) else not value or value == "[]"
 
@@ -54,8 +95,15 @@ def take_source(fields: Fields, name: str) -> Any:
 
 def with_listed(messages: list[Message], listed: list[Any] | None) -> list[Message]:
     """Put the record's images, in turn, at each marker and at each image part that has no image of its own."""
-    if listed is None and not any(message.images for message in messages):
+    has_images = False
+    for place, message in enumerate(messages):
+        if message.role != "assistant" and "</img>" in joined(message.parts):
+            messages = [*messages[:place], _with_tagged(message), *messages[place + 1 :]]
+        has_images = has_images or bool(messages[place].images)
+    if listed is None and not has_images:
         return messages
+    if listed and not has_images and not any(MARKER in joined(message.parts) for message in messages):
+        messages = _with_leading(messages, len(listed))
     listed, placed, count = listed or [], [], 0
     for message in messages:
         if joined(message.parts).count(IMAGE) != len(message.images):
@@ -76,6 +124,26 @@ def with_listed(messages: list[Message], listed: list[Any] | None) -> list[Messa
             f'{MARKER}, or a part {{"type": "image"}}, once for each image of the list.'
         )
     return placed
+
+
+def _with_tagged(message: Message) -> Message:
+    """Read Qwen-VL's `<img>PATH</img>`."""
+    own, images = iter(message.images), []
+    for part in message.parts:
+        for found in re.finditer(f"{_TAGGED.pattern}|{IMAGE}", part.text, re.IGNORECASE):
+            images.append({"path": found[1]} if found[1] else next(own, None))
+    parts = tuple(Part(_TAGGED.sub(IMAGE, part.text), part.weight) for part in message.parts)
+    return message._replace(parts=parts, images=tuple(images))
+
+
+def _with_leading(messages: list[Message], count: int) -> list[Message]:
+    """Images that have no marker go before the first question, unless they could be for several."""
+    questions = [place for place, message in enumerate(messages) if message.role == "user"]
+    if not questions or (count > 1 and len(questions) > 1):
+        return messages
+    first = messages[questions[0]]
+    first = first._replace(parts=(Part(MARKER * count, first.weight), *first.parts))
+    return [first if place == questions[0] else message for place, message in enumerate(messages)]
 
 
 class ImageFiles(NamedTuple):

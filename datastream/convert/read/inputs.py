@@ -1,6 +1,7 @@
 """Finding the files that an input stands for: a path, a folder, a glob, a URL or a name on the Hub."""
 
 import glob
+import os
 import re
 import tempfile
 import warnings
@@ -11,13 +12,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from datastream.errors import ConfigError, DatastreamWarning, FormatError, NotFoundError
+from datastream.errors import AlreadyExistsError, ConfigError, DatastreamWarning, FormatError, NotFoundError
 from datastream.store.manifest import MANIFEST, is_own_name
 
 STDIN = "-"
-_SUFFIX = re.compile(r"(\.(?:jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather))(?:\.(?:gz|zstd?|xz|bz2))?$", re.I)
+_ALL_SPLITS = "all"
+_SUFFIX = re.compile(r"(\.(?:jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather|eval))(?:\.(?:gz|zstd?|xz|bz2))?$", re.I)
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*")
-_HELD_OUT = re.compile(r"(?<![a-z])(test|dev|val|valid|validation|eval)(?![a-z])", re.I)
+_HELD_OUT = re.compile(r"(?<![a-z])(test(ing|set)?|dev|val(id(ation)?)?|eval(uation)?|(held|hold).?out)(?![a-z])", re.I)
 _NEVER_DATA = re.compile(
     r"(readme|licen[cs]e)(\.(md|rst|txt))?|dataset_infos?\.json|_success|\._.*|.*\.converting", re.I
 )
@@ -63,11 +65,16 @@ def find_files(
 ) -> FoundFiles:
     """Find the files, and warn of those that are not read. What an earlier run wrote among them is left out."""
     finder = _FileFinder(None if out is None else Path(out).expanduser().resolve())
-    files = [name for given in inputs for name in finder.expand(given, config, split)]
-    for name, count in Counter(files).most_common(1):
+    inputs = list(inputs)
+    for name, count in Counter(inputs).items():
         if count > 1:
-            message = f"{without_credentials(name)} is among the inputs {count} times, and is read each time."
+            message = f"{without_credentials(name)} is among the inputs {count} times, and is read once."
             warnings.warn(message, DatastreamWarning, stacklevel=2)
+    distinct: dict[str, str] = {}
+    for given in inputs:
+        for name in finder.expand(given, config, split):
+            distinct.setdefault(name if "://" in name else os.path.realpath(name), name)
+    files = list(distinct.values())
     known = {*files, *(name for name in finder.unread if bad_records and Path(name).resolve() == bad_records.resolve())}
     unread = {name: reason for name, reason in finder.unread.items() if name not in known}
     for reason in dict.fromkeys(unread.values()):
@@ -78,14 +85,18 @@ def find_files(
 
 
 def _without_set_aside(names: list[str], bad_records: Path) -> list[str]:
-    own = [name for name in names if Path(name).resolve() == bad_records.resolve()]
-    for name in own:
-        with Path(name).open("rb") as file:
-            if len(names) == len(own) or file.read(len(_SET_ASIDE)) not in (b"", _SET_ASIDE):
-                raise ConfigError(
-                    f"{name} is one of the inputs, and --bad-records would replace it. Name another file."
-                )
-    return [name for name in names if name not in own]
+    others = [name for name in names if Path(name).resolve() != bad_records.resolve()]
+    if not others:
+        raise ConfigError(f"{bad_records} is one of the inputs, and --bad-records would replace it. Name another file.")
+    return others
+
+
+def check_bad_records(path: Path) -> None:
+    """Refuse to replace any file but the bad records of an earlier run."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(_SET_ASIDE)) not in (b"", _SET_ASIDE):
+                raise AlreadyExistsError(f"{path} holds other data, which --bad-records would replace. Name another.")
 
 
 class _FileFinder:
@@ -100,7 +111,7 @@ class _FileFinder:
         hub = _HUB_NAME.fullmatch(name)
         if hub and not suffix_of(name) and not Path(hub[1]).exists():
             splits = _splits(name, name, config)
-            return splits[_chosen_split(name, splits, split)]
+            return [file for chosen in _chosen_splits(name, splits, split) for file in splits[chosen]]
         refuse_choice(without_credentials(name), config, split)
         if name == STDIN or "://" in name:
             return [name]
@@ -117,7 +128,13 @@ class _FileFinder:
         # `data/**` matches both the folders and the files in them.
         whole = {match for match in matches if _is_dataset(match) or _is_saved(match)}
         matches = [match for match in matches if whole.isdisjoint(match.parents)]
-        return list(dict.fromkeys(file for match in matches for file in self.expand(str(match), None, None)))
+        files = [file for match in matches for file in self.expand(str(match), None, None)]
+        _refuse_held_out(
+            name,
+            [os.path.relpath(file, os.path.commonpath(files)) for file in files],
+            "Name the files, or give the folder and --split.",
+        )
+        return files
 
     def _is_output(self, path: Path) -> bool:
         """`convert . --out data` must not read what it wrote the last time."""
@@ -128,14 +145,17 @@ class _FileFinder:
         if (path / "dataset_dict.json").is_file():
             refuse_choice(f"{path}, which has only splits", config, None)
             splits = sorted(state.parent.name for state in path.glob("*/state.json"))
-            return self._folder(path / _chosen_split(str(path), splits, split), None, None)
+            chosen = _chosen_splits(str(path), splits, split)
+            return [file for name in chosen for file in self._folder(path / name, None, None)]
         if _is_dataset(path):
             refuse_choice(f"{path}, which is one dataset", config, split)
             return [str(path)]
         if _is_saved(path):
             return _saved_files(path, config, split)
         found = list(self._walk(path, path, {path.resolve()}))
-        if config or split:
+        if split and not config and path / split in found:  # as `datastream split` writes them
+            return self._folder(path / split, None, None)
+        if config or split not in (None, _ALL_SPLITS):
             return self._split(path, found, config, split)
         data = [file for file in found if suffix_of(file.name) or file.is_dir()]
         # Beside other data files, a .txt is a note.
@@ -145,13 +165,9 @@ class _FileFinder:
             other = f" To read a file such as {others[0]}, name it, or give a glob." if others else ""
             raise NotFoundError(f"{path} holds no JSON, CSV, TSV, text, Parquet or Arrow file.{other}")
         self._note_unread(others, "as the name is not that of a data file (give it as an input)")
-        held_out = [name for file in data if _HELD_OUT.search(name := str(file.relative_to(path)))]
-        if 0 < len(held_out) < len(data):
-            message = (
-                f"all files in {path} are converted, {held_out[0]} too. To leave it out, name the files that you want. "
-                "Or pass --split train, which reads only those with train in their name or their folder's."
-            )
-            warnings.warn(message, DatastreamWarning, stacklevel=2)
+        if split is None:
+            advice = f"Pass --split train, or --split {_ALL_SPLITS} to convert every file."
+            _refuse_held_out(str(path), [str(file.relative_to(path)) for file in data], advice)
         return [name for file in data for name in (self._folder(file, None, None) if file.is_dir() else [str(file)])]
 
     def _note_unread(self, files: Iterable[Path | str], reason: str) -> None:
@@ -193,7 +209,7 @@ class _FileFinder:
         if config is None:
             others = set(map(str, found)).difference(*splits.values())
             self._note_unread(sorted(others), "as it is in no split")
-        return splits[_chosen_split(str(path), splits, split)]
+        return [file for chosen in _chosen_splits(str(path), splits, split) for file in splits[chosen]]
 
 
 def refuse_choice(shown: str, config: str | None, split: str | None) -> None:
@@ -218,7 +234,7 @@ def _saved_files(path: Path, config: str | None, split: str | None) -> list[str]
         state = msgspec.json.decode((path / "state.json").read_bytes(), type=_SavedState)
     except msgspec.DecodeError as error:
         raise FormatError(f"{path}/state.json is not as save_to_disk writes it: {error}.") from None
-    if config or split not in (None, "train", state.split, path.name):
+    if config or split not in (None, "train", _ALL_SPLITS, state.split, path.name):
         refuse_choice(f"{path}, which is one split", config, split)
     return [str(path / Path(file.filename).name) for file in state.files]
 
@@ -232,10 +248,18 @@ def _splits(name: str, shown: str, config: str | None) -> dict[str, list[str]]:
     except Exception as error:  # of the Hub's client, of the network, or of a dataset card
         cause = " ".join(str(error).split())[:400]
         raise NotFoundError(f"cannot find the files of {shown}, here or on the Hub. ({cause})") from None
-    return {str(split): list(names) for split, names in files.items()}
+    return {str(split): [name for name in names if not _IMAGE.fullmatch(name)] for split, names in files.items()}
 
 
-def _chosen_split(name: str, splits: Collection[str], split: str | None) -> str:
-    if (split or "train") not in splits:
+def _chosen_splits(name: str, splits: Collection[str], split: str | None) -> list[str]:
+    if (split or "train") in splits:
+        return [split or "train"]
+    if split != _ALL_SPLITS:
         raise ConfigError(f"{name} has the splits {', '.join(splits)}. Choose one with --split.")
-    return split or "train"
+    return list(splits)
+
+
+def _refuse_held_out(source: str, names: list[str], advice: str) -> None:
+    held_out = [name for name in names if _HELD_OUT.search(_SUFFIX.sub("", name))]
+    if 0 < len(held_out) < len(names):
+        raise ConfigError(f"{source} has {held_out[0]} among its files, so a test set would be trained. {advice}")

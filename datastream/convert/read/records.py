@@ -4,6 +4,7 @@ import io
 import os
 import re
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +12,11 @@ import msgspec
 
 from datastream.errors import ConvertError
 from datastream.sample.images.encoded import as_seen
-from datastream.sample.origin import Origin
+from datastream.sample.images.settings import ImageSettings
+from datastream.sample.origin import Facts, Origin, Scorers
+from datastream.sample.records import AdapterRef
+from datastream.sample.schema import ChannelSpec
+from datastream.sample.source_records import SourceRecord
 
 MAX_RECORD_BYTES = 64 << 20
 MAX_DEPTH = 100
@@ -21,26 +26,72 @@ _decode_json = msgspec.json.Decoder(dict[str, Any]).decode
 _decode_msgpack = msgspec.msgpack.Decoder(dict[str, Any]).decode
 
 
-class Provenance(msgspec.Struct, frozen=True):
-    """What samples bring along from a dataset or an export: a name for the scope of their ids, and their tokenizer."""
+class SkippedRecord(Exception):  # noqa: N818
+    """The record is left out, for a reason that is no error."""
+
+
+class Provenance(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What samples bring along from a dataset or an export, and that other tools would not keep beside the rows."""
 
     scope: str
+    """A name for the scope of their ids."""
     origin: Origin | None = None
+    scorers: Scorers = {}
+    channels: list[ChannelSpec] = []
+    """The user's own, which are columns of the row."""
+    image_processor: ImageSettings | None = None
+
+    @property
+    def facts(self) -> Facts:
+        return Facts(self.origin, self.scorers)
+
+
+class StoredAnswer(msgspec.Struct):
+    """One conversation that a dataset keeps, with what its samples add."""
+
+    content: bytes
+    fields: bytes
+    images: list[bytes]
+    factor: float
+    pieces: int
+    """How many of its samples are there, from the first on."""
+
+    def sample_fields(self) -> dict[str, Any]:
+        """Return the arguments of `Sample` that do not have their defaults."""
+        fields: dict[str, Any] = msgspec.json.decode(self.fields)
+        if "adapter" in fields:
+            fields["adapter"] = AdapterRef(**fields["adapter"])
+        defaults: tuple[Any, ...] = (("status", "completed"), ("weight_versions", []))
+        return {name: value for name, value in fields.items() if (name, value) not in defaults}
+
+
+class StoredRecord(msgspec.Struct):
+    record_id: int | None
+    answers: list[StoredAnswer]
 
 
 class Record(NamedTuple):
-    """A record's file and line, and its fields. With a `problem`, the fields cannot be had.
+    """A record's place, as a message names it, and its fields. With a `problem`, the fields cannot be had.
 
-    One of the kind "arrow" holds many samples instead, and is read by `copies.py`.
+    One of the kind "arrow" holds many samples instead, and one of the kind "stored" a `StoredRecord`.
     """
 
     where: str
     payload: bytes
-    kind: Literal["json", "msgpack", "arrow"] = "json"
+    kind: Literal["json", "msgpack", "arrow", "stored"] = "json"
     problem: str | None = None
     provenance: Provenance | None = None
     folder: str | None = "."
     """Where the paths of its images start, or None if its file is not local."""
+    file: str | None = None
+    line: int | None = None
+    """The file and the line as a dataset keeps them."""
+    sources: Sequence[SourceRecord | None] = ()
+    """What each of the samples was made from, in one of the kind "arrow"."""
+
+    @property
+    def is_row(self) -> bool:
+        return self.kind in ("json", "msgpack")
 
     @property
     def is_json(self) -> bool:
@@ -58,6 +109,11 @@ class Record(NamedTuple):
         except (TypeError, OverflowError) as error:
             problem = f"the record is not JSON data: {error}."
         return cls(where, ascii(fields).encode(), problem=problem)
+
+    def holding(self, fields: Any) -> "Record":
+        """Return a record with other fields in the same place."""
+        _, payload, kind, problem, *_ = Record.of(self.where, fields)
+        return self._replace(payload=payload, kind=kind, problem=problem)
 
     def fields(self) -> dict[str, Any]:
         if self.problem:
@@ -78,9 +134,15 @@ class Record(NamedTuple):
             check_depth(fields)
         return fields
 
+    def content(self) -> dict[str, Any] | StoredRecord:
+        return msgspec.msgpack.decode(self.payload, type=StoredRecord) if self.kind == "stored" else self.fields()
+
     def text(self) -> str:
         """Return the record for people to read."""
         with suppress(TypeError, RecursionError, msgspec.DecodeError):  # what JSON cannot hold is shown as its bytes
+            if self.kind == "stored":
+                answers = msgspec.msgpack.decode(self.payload, type=StoredRecord).answers
+                return "\n".join(answer.content.decode(errors="backslashreplace") for answer in answers)
             if not self.is_json:
                 return msgspec.json.encode(msgspec.msgpack.decode(self.payload)).decode()
         return self.payload.decode(errors="backslashreplace").strip()

@@ -1,26 +1,31 @@
 """Records that hold tokens already: rows of a tokenized dataset, and samples as `datastream export` writes them."""
 
 import dataclasses
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from datastream.convert.read.fields import as_json, as_list, as_object, take_weight
+from datastream.convert.read.fields import as_json, as_list, as_object, field_name, take_weight
 from datastream.convert.read.records import Provenance
 from datastream.errors import ConvertError, FormatError
-from datastream.sample.channel import BUILT_IN, Channel
+from datastream.sample.channel import BUILT_IN, Channel, merge_channels
 from datastream.sample.chunk import Chunk
 from datastream.sample.images.settings import ImageSettings
 from datastream.sample.records import AdapterRef
 from datastream.sample.sample import Sample, set_channels
-from datastream.sample.schema import ChannelSpec
+from datastream.sample.schema import ChannelSpec, declared_channels
 from datastream.sample.versions import EXPORTED_ROW, rows_version
 from datastream.store.importing.importer import BadRow, holds_images, import_rows
 from datastream.store.importing.tokenized import TOKEN_COLUMNS
 
+PROVENANCE, RECORD_ID = "provenance", "record_id"
+"""The columns that an export adds to each row."""
 _RECORDS = ("reward", "group_id", "rollout_id", "status", "weight_versions", "adapter", "metadata")
+_HARMLESS_LISTS = ("token_type_ids", "mm_token_type_ids", "special_tokens_mask", "length", "weight_versions")
 
 
 def is_sample(fields: dict[str, Any]) -> bool:
@@ -53,39 +58,83 @@ def sample_as_row(sample: Sample, channels: Iterable[Channel], settings: ImageSe
 
 def as_provenance(value: Any) -> Provenance:
     try:
-        return msgspec.convert(as_json(value, "provenance"), Provenance)
-    except msgspec.ValidationError as error:
+        if isinstance(value, str):
+            return _parsed_provenance(value)
+        return msgspec.convert(_without_nulls(value), Provenance)
+    except (msgspec.DecodeError, RecursionError) as error:
         raise ConvertError(f"provenance is not as datastream export writes it: {error}.") from None
 
 
-def take_provenance(fields: dict[str, Any], where: str) -> Provenance | None:
-    """Return where an exported row comes from. The rows of an export that does not say are taken to be one file."""
-    stated = fields.get("provenance")
-    if isinstance(stated, dict) and "scope" in stated:
-        return as_provenance(fields.pop("provenance"))
-    return Provenance(where.rstrip("0123456789")) if "format_version" in fields else None
+@lru_cache(16)  # every row of an export has the same
+def _parsed_provenance(text: str) -> Provenance:
+    return msgspec.json.decode(text, type=Provenance)
 
 
-def take_sample(fields: dict[str, Any]) -> tuple[dict[str, Any], list[Channel]]:
+def _without_nulls(value: Any) -> Any:
+    """Earlier exports have an object, to which a table adds the keys of other rows."""
+    if not isinstance(value, dict):
+        return value
+    return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+
+
+def take_provenance(fields: dict[str, Any]) -> Provenance | None:
+    """Remove and return what an exported row says of itself. Other data may have a column of that name."""
+    stated = fields.get(PROVENANCE)
+    is_ours = (
+        stated.startswith('{"scope":') if isinstance(stated, str) else isinstance(stated, dict) and "scope" in stated
+    )
+    return as_provenance(fields.pop(PROVENANCE)) if is_ours else None
+
+
+def as_record_id(value: Any) -> int | None:
+    """Return the number that an export's column spells, or None if another tool has changed it."""
+    return int(value, 16) or None if isinstance(value, str) and re.fullmatch("[0-9a-f]{16}", value) else None
+
+
+def take_sample(fields: dict[str, Any], provenance: Provenance | None) -> tuple[dict[str, Any], list[Channel]]:
     """Remove the fields of an exported sample, and return them as arguments of `Sample`, with the channels they use."""
+    is_table = "format_version" not in fields
     try:
         EXPORTED_ROW.check(fields.pop("format_version", 1), "a sample")
     except FormatError as error:
         raise ConvertError(str(error)) from None
-    names = ("tokens", "response_length", *BUILT_IN, "weight_versions", "channels", "metadata")
+    names = ("tokens", "response_length", *BUILT_IN, "channels")
     arguments = {name: as_json(fields.pop(name), name) for name in names if name in fields}
     try:
         channels = [spec.channel() for spec in msgspec.convert(fields.pop("declared", []), list[ChannelSpec])]
-        if "adapter" in fields:
-            arguments["adapter"] = msgspec.convert(fields.pop("adapter"), AdapterRef)
-        if "reward_parts" in fields:  # a Parquet export that has been through pandas
-            parts = msgspec.convert(fields.pop("reward_parts"), list[_RewardPart])
-            arguments["reward"] = {part.name: part.value for part in parts}
     except msgspec.ValidationError as error:
-        raise ConvertError(f"the sample's adapter, reward or declared channels are invalid: {error}.") from None
-    for name in as_object(arguments.get("channels", {}), "channels").keys() - {channel.name for channel in channels}:
-        raise ConvertError(f"the sample has the channel {name!r:.80}, but does not list it under declared.")
-    return arguments, channels
+        raise ConvertError(f"the sample's declared channels are invalid: {error}.") from None
+    undeclared = as_object(arguments.get("channels", {}), "channels").keys() - {channel.name for channel in channels}
+    if undeclared:
+        raise ConvertError(f"the sample has the channel {min(undeclared)!r:.80}, but does not list it under declared.")
+    if is_table and provenance and provenance.channels:
+        channels, arguments["channels"] = take_channels(fields, provenance)
+    return arguments | take_facts(fields, is_table=is_table), channels
+
+
+def take_channels(fields: dict[str, Any], provenance: Provenance | None) -> tuple[list[Channel], dict[str, Any]]:
+    """Remove the columns of an export that are the user's channels, and return those with their values."""
+    channels = [spec.channel() for spec in provenance.channels] if provenance else []
+    present = (channel.name for channel in channels if field_name(channel.name) in fields)
+    return channels, {name: as_json(fields.pop(field_name(name)), name) for name in present}
+
+
+def take_facts(fields: dict[str, Any], *, is_table: bool) -> dict[str, Any]:
+    """Remove the fields of a whole sample that only an export has. A table holds the metadata as JSON text."""
+    facts = {}
+    if "metadata" in fields:
+        facts["metadata"] = as_json(fields.pop("metadata"), "metadata") if is_table else fields.pop("metadata")
+    if "weight_versions" in fields:
+        facts["weight_versions"] = as_json(fields.pop("weight_versions"), "weight_versions")
+    try:
+        if "adapter" in fields:  # pandas turns its whole numbers into floats
+            facts["adapter"] = msgspec.convert(fields.pop("adapter"), AdapterRef, strict=False)
+        if "reward_parts" in fields:
+            parts = msgspec.convert(fields.pop("reward_parts"), list[_RewardPart])
+            facts["reward"] = {part.name: part.value for part in parts}
+    except msgspec.ValidationError as error:
+        raise ConvertError(f"the sample's adapter or reward is invalid: {error}.") from None
+    return facts
 
 
 class _RewardPart(msgspec.Struct):
@@ -101,14 +150,28 @@ def take_tokenized(fields: dict[str, Any]) -> dict[str, Any]:
     return row | {"weight": take_weight(fields, "", 1)}
 
 
+def refuse_unread_tokens(fields: dict[str, Any], kept: Collection[str]) -> None:
+    """A list of numbers beside `input_ids`, such as `label`, may say what is trained."""
+    for name in sorted(fields.keys() - {*kept, *_HARMLESS_LISTS}):
+        value = fields[name]
+        is_list = isinstance(value, list) and value and isinstance(value[0], int | float)
+        if is_list or (isinstance(value, str) and re.match(r"\[\s*-?\d+\s*[, ]", value)):
+            raise ConvertError(
+                f"the row has the list {name!r:.80}, which is not read, so the wrong tokens may be trained. Say what "
+                f"it is, as in --column labels={name:.80}, or pass --metadata {name:.80} if it plays no part."
+            )
+
+
 class RowImporter:
     """Collects rows with `input_ids` and imports them together, which is many times faster than one by one."""
 
     def __init__(self) -> None:
+        self.channels: tuple[Channel, ...] = ()
         self._waiting: list[dict[str, Any]] = []
         self._done: list[list[Sample] | str] = []
 
-    def add(self, row: dict[str, Any]) -> int:
+    def add(self, row: dict[str, Any], channels: Iterable[Channel]) -> int:
+        self.channels = merge_channels(self.channels, channels) if channels else self.channels
         self._waiting.append(row)
         return len(self._done) + len(self._waiting) - 1
 
@@ -124,11 +187,11 @@ class RowImporter:
     def _import(self) -> None:
         samples: list[list[Sample]] = [[] for _ in self._waiting]
         reasons = {}
-        for part in import_rows(self._waiting):
+        for part in import_rows(self._waiting, self.channels):
             if isinstance(part, BadRow):
                 reasons[part.row] = part.reason
                 continue
-            chunk = Chunk(part.batch, BUILT_IN.values())
+            chunk = Chunk(part.batch, declared_channels(part.batch.schema))
             for row, sample in zip(part.rows.tolist(), chunk.samples(0, len(chunk)), strict=True):
                 samples[row].append(sample)
         self._done += [reasons.get(row, some) for row, some in enumerate(samples)]

@@ -3,12 +3,16 @@
 import bz2
 import io
 import lzma
+import os
 import re
 import shutil
+import struct
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
@@ -16,12 +20,15 @@ from typing import Any
 import pyarrow as pa
 
 from datastream.convert.read.copies import sequence_records
+from datastream.convert.read.forms.claude_code import with_sessions_joined
+from datastream.convert.read.forms.inspect_ai import archive_records, with_logs_split
 from datastream.convert.read.inputs import STDIN, suffix_of, without_credentials
 from datastream.convert.read.records import Record
+from datastream.convert.read.shapes.trees import with_trees_joined
 from datastream.convert.read.tables import ARROW_FILE, ARROW_STREAM, PARQUET, table_records
 from datastream.convert.read.text_files import text_records
 from datastream.errors import ConvertError, DatastreamError, DatastreamWarning
-from datastream.sample.origin import Origin
+from datastream.sample.samples import SampleSequence
 from datastream.store.dataset import open_dataset
 
 # A damaged table can claim any length, name or date, and each fails in its own way.
@@ -29,6 +36,10 @@ _UNREADABLE = (
     OSError,
     EOFError,
     lzma.LZMAError,
+    zipfile.BadZipFile,
+    zlib.error,
+    struct.error,
+    RuntimeError,
     ValueError,
     KeyError,
     OverflowError,
@@ -55,19 +66,20 @@ _FOREIGN = {
     rb"version https://git-lfs": "is a Git LFS pointer, and not the file itself. Run git lfs pull",
 }
 
+DatasetReader = Callable[[SampleSequence, str, str], Iterator[Record]]
+"""Gives the records of some samples, given their name and a name for their scope."""
+
 
 class InputFiles:
     """The records of some files, and how far they have been read."""
 
-    def __init__(self, names: list[str]) -> None:
-        self._names = names
+    def __init__(self, names: list[str], read_dataset: DatasetReader = sequence_records) -> None:
+        self._names, self._read_dataset = names, read_dataset
         self._sizes = [Path(name).stat().st_size if Path(name).is_file() else 0 for name in names]
         self._finished = 0
         self._file: Any = None
-
-    def origins(self) -> list[tuple[str, Origin | None]]:
-        """Return the origin of each dataset among the files. That of an export comes with its records."""
-        return [(name, open_dataset(name).origin) for name in self._names if Path(name).is_dir()]
+        self.datasets = {name: open_dataset(name) for name in names if Path(name).is_dir()}
+        """The inputs that are datastream's own."""
 
     def share_read(self) -> float | None:
         """Return the share of all bytes that has been read, or None for a pipe or a URL."""
@@ -76,12 +88,17 @@ class InputFiles:
         return float(self._finished + (self._file.tell() if self._file else 0)) / sum(self._sizes)
 
     def __iter__(self) -> Iterator[Record]:
-        for number, (name, size) in enumerate(zip(self._names, self._sizes, strict=True)):
-            shown, record = "standard input" if name == STDIN else without_credentials(name), None
+        kept_names = _without_roots([_shown(name) for name in self._names])
+        for number, (name, size, kept) in enumerate(zip(self._names, self._sizes, kept_names, strict=True)):
+            shown, record = _shown(name), None
             folder = None if "://" in name else str(Path(name).absolute().parent) if size else "."
             try:
                 for record in self._records(name, shown, number):
-                    yield Record._make((*record[:-1], folder))
+                    if name in self.datasets or record.kind == "arrow":
+                        yield record
+                        continue
+                    line = record.where.removeprefix(shown).lstrip(":, row")
+                    yield record._replace(folder=folder, file=kept, line=int(line) if line else None)
             except ConvertError:
                 raise
             except _UNREADABLE as error:
@@ -97,18 +114,21 @@ class InputFiles:
                 warnings.warn(f"{shown} holds no record.", DatastreamWarning, stacklevel=2)
 
     def _records(self, name: str, shown: str, number: int) -> Iterator[Record]:
-        if Path(name).is_dir():
-            yield from sequence_records(open_dataset(name), name, f"input {number}")
+        if name in self.datasets:
+            yield from self._read_dataset(self.datasets[name], shown, f"input {number}")
             return
         with ExitStack() as stack:
             self._file = stack.enter_context(_open(name))
             file = decompressed(self._file)
             magic = file.peek(4)[:4]
-            if magic in (PARQUET, ARROW_FILE) and (file is not self._file or not file.seekable()):
+            is_log = magic == b"PK\x03\x04" and suffix_of(shown) == ".eval"
+            if (is_log or magic in (PARQUET, ARROW_FILE)) and (file is not self._file or not file.seekable()):
                 # Their table of contents is at the end.
                 pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(pipe, file)
-            if magic in (PARQUET, ARROW_FILE, ARROW_STREAM):
+            if is_log:
+                yield from archive_records(file, shown)
+            elif magic in (PARQUET, ARROW_FILE, ARROW_STREAM):
                 yield from table_records(file, shown, magic)
             else:
                 refuse_foreign(file, shown)
@@ -116,6 +136,23 @@ class InputFiles:
                 text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape", newline="")
                 stack.callback(text.detach)
                 yield from text_records(text, shown, suffix_of(shown))
+
+
+def with_rows_joined(records: Iterable[Record]) -> Iterator[Record]:
+    """Make one record of each run of rows that are parts of one conversation, and of each sample in a log."""
+    return with_sessions_joined(with_logs_split(with_trees_joined(records)))
+
+
+def _shown(name: str) -> str:
+    return "standard input" if name == STDIN else without_credentials(name).encode(errors="backslashreplace").decode()
+
+
+def _without_roots(names: list[str]) -> list[str]:
+    """Return names that say nothing of the machine: absolute paths and URLs lose the folders that they share."""
+    # [/home/me/a/x.csv, /home/me/b/x.csv, y.csv]  ->  [a/x.csv, b/x.csv, y.csv]
+    rooted = {name: Path("/", name.rpartition("://")[2]) for name in names if name.startswith("/") or "://" in name}
+    root = os.path.commonpath([path.parent for path in rooted.values()] or [Path("/")])
+    return [str(rooted[name].relative_to(root)) if name in rooted else name for name in names]
 
 
 def _open(name: str) -> Any:

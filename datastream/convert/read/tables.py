@@ -9,13 +9,18 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from datastream.convert.read.copies import export_records, holds_samples, provenance_of, sequence_records
+from datastream.convert.read.copies import export_records, holds_samples, provenance_of
 from datastream.convert.read.fields import WEIGHT_FIELDS
-from datastream.convert.read.records import Record
-from datastream.errors import ConvertError
+from datastream.convert.read.records import MAX_RECORD_BYTES, Provenance, Record, too_large
+from datastream.convert.read.shapes.conversations import holds_messages
+from datastream.errors import ConvertError, FormatError
+from datastream.sample.encode import MAX_SAMPLE_BYTES
+from datastream.sample.origin import NO_FACTS
 from datastream.sample.samples import SampleSequence
+from datastream.store.importing.hf import hf_facts
 
 PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARRO", b"\xff\xff\xff\xff"
 ROWS_AT_ONCE = 256
@@ -29,7 +34,7 @@ _IDS = ("group_id", "group", "rollout_id")
 def table_records(file: BinaryIO, name: str, magic: bytes) -> Iterator[Record]:
     schema, batches = _open(file, magic)
     if holds_samples(schema):
-        yield from export_records(schema, batches, name)
+        yield from export_records(schema, batches, name, provenance_of(schema, name))
         return
     provenance = provenance_of(schema, name)
     for number, row in enumerate(table_rows(batches), 1):
@@ -39,7 +44,7 @@ def table_records(file: BinaryIO, name: str, magic: bytes) -> Iterator[Record]:
 def _open(file: BinaryIO, magic: bytes) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
     if magic == PARQUET:
         parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        return parquet.schema_arrow, _parquet_batches(parquet)
+        return parquet.schema_arrow, _parquet_batches(file, parquet)
     if magic == ARROW_FILE:
         reader = pa.ipc.open_file(file)
         return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
@@ -47,27 +52,83 @@ def _open(file: BinaryIO, magic: bytes) -> tuple[pa.Schema, Iterable[pa.RecordBa
     return reader.schema, reader
 
 
-def _parquet_batches(parquet: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+def _parquet_batches(file: BinaryIO, parquet: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
     """Read fewer rows at once where they are large, as those with a wide channel or an image are."""
+    # Parquet stores a text that repeats only once. This reader leaves it so, which shows how large a row can get.
+    leaves = map(parquet.schema.column, range(parquet.metadata.num_columns))
+    texts = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type != "JSON"]
+    options = {"buffer_size": 1 << 20, "pre_buffer": False}
+    packed = pq.ParquetFile(file, metadata=parquet.metadata, read_dictionary=texts, **options)
+    limit = MAX_SAMPLE_BYTES if holds_samples(parquet.schema_arrow) else 4 * MAX_RECORD_BYTES
     for number in range(parquet.num_row_groups):
-        # `column` aborts the process on damaged metadata, of which reading a row raises an error.
-        next(parquet.iter_batches(1, [number], use_threads=False), None)
         group = parquet.metadata.row_group(number)
-        values = sum(group.column(column).num_values for column in range(group.num_columns))
-        fitting = group.num_rows * _BYTES_AT_ONCE // max(group.total_byte_size, 1)
-        rows = max(min(group.num_rows * _VALUES_AT_ONCE // max(values, 1), fitting, ROWS_AT_ONCE), 1)
-        yield from parquet.iter_batches(rows, [number], use_threads=False)
+        row_bytes = group.total_byte_size // max(group.num_rows, 1)
+        if row_bytes > limit:
+            raise FormatError(too_large())
+        # `column` aborts the process on damaged metadata, of which reading a row raises an error.
+        first = next(packed.iter_batches(1, [number], use_threads=False), None)
+        if first is None:
+            continue
+        columns = [group.column(column) for column in range(group.num_columns)]
+        values = [-(-column.num_values // max(group.num_rows, 1)) for column in columns]
+        entries = (_longest_entry(leaf) for column in first.columns for leaf in _leaves(column))
+        row_bytes += sum(count * longest for count, longest in zip(values, entries, strict=False))
+        rows = max(min(_VALUES_AT_ONCE // max(sum(values), 1), _BYTES_AT_ONCE // (row_bytes + 1), ROWS_AT_ONCE), 1)
+        yield from (packed if row_bytes > limit else parquet).iter_batches(rows, [number], use_threads=False)
+
+
+def _leaves(array: pa.Array) -> Iterator[pa.Array]:
+    if isinstance(array, pa.ExtensionArray):
+        yield from _leaves(array.storage)
+    elif isinstance(array, pa.StructArray):
+        for child in array.flatten():
+            yield from _leaves(child)
+    elif isinstance(array, pa.MapArray):
+        yield from _leaves(array.values)
+    elif array.type.num_fields and hasattr(array, "flatten"):
+        yield from _leaves(array.flatten())
+    else:
+        yield array
+
+
+def _entry_sizes(leaf: pa.Array) -> pa.Array | None:
+    """Return the bytes of each text in a column's dictionary, or None if it has no such thing."""
+    if not isinstance(leaf, pa.DictionaryArray) or pa.types.is_primitive(leaf.dictionary.type):
+        return None
+    return pc.binary_length(leaf.dictionary.cast(pa.large_binary()))
+
+
+def _longest_entry(leaf: pa.Array) -> int:
+    sizes = _entry_sizes(leaf)
+    return 0 if sizes is None else pc.max(sizes).as_py() or 0
+
+
+def _repeated_bytes(batch: pa.RecordBatch) -> int:
+    """Return the bytes that the texts in dictionaries take once each row has its own copy."""
+    leaves = [(leaf, _entry_sizes(leaf)) for column in batch.columns for leaf in _leaves(column)]
+    return sum(pc.sum(sizes.take(leaf.indices)).as_py() or 0 for leaf, sizes in leaves if sizes is not None)
 
 
 def table_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
     for batch in batches:
-        kind = pa.struct(batch.schema)
         if len(set(batch.schema.names)) < batch.num_columns:
             raise ConvertError(f"two of the columns {batch.schema.names!r:.200} have the same name. Rename one.")
         for start in range(0, len(batch), ROWS_AT_ONCE):
             some = batch[start : start + ROWS_AT_ONCE]
             some.validate(full=True)
-            yield from (_as_written(row, kind) for row in some.to_pylist(maps_as_pydicts="strict"))
+            yield from _rows(some)
+
+
+def _rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
+    size = _repeated_bytes(batch)
+    if size > _BYTES_AT_ONCE and len(batch) > 1:
+        yield from _rows(batch[: len(batch) // 2])
+        yield from _rows(batch[len(batch) // 2 :])
+    elif size > MAX_RECORD_BYTES:
+        raise FormatError(too_large())
+    else:
+        kind = pa.struct(batch.schema)
+        yield from (_as_written(row, kind) for row in batch.to_pylist(maps_as_pydicts="strict"))
 
 
 def _as_written(value: Any, kind: pa.DataType) -> Any:
@@ -93,9 +154,8 @@ def is_table(data: Any) -> bool:
 
 
 def memory_records(data: Iterable[Any]) -> Iterator[Record]:
-    if isinstance(data, SampleSequence):
-        yield from sequence_records(data, "the input", "")
-        return
+    facts = hf_facts(data) if _is_instance(data, "datasets", "Dataset", "IterableDataset") else NO_FACTS
+    provenance = None if facts == NO_FACTS else Provenance("", facts.origin, facts.scorers)
     if _is_instance(data, "pandas", "DataFrame"):
         rows = _frame_rows(data)
     elif (batches := _batches(data)) is None:
@@ -103,11 +163,14 @@ def memory_records(data: Iterable[Any]) -> Iterator[Record]:
     else:
         first = list(islice(batches, 1))
         if first and holds_samples(first[0].schema):
-            yield from export_records(first[0].schema, chain(first, batches), "the input")
+            schema = first[0].schema
+            yield from export_records(
+                schema, chain(first, batches), "the input", provenance or provenance_of(schema, "")
+            )
             return
         rows = table_rows(chain(first, batches))
     for number, row in enumerate(rows):
-        yield Record.of(f"record {number}", row)
+        yield Record.of(f"record {number}", row)._replace(provenance=provenance, line=number)
 
 
 def _is_instance(data: Any, library: str, *classes: str) -> bool:
@@ -142,6 +205,8 @@ def as_written(record: Any) -> Any:
 
     An empty cell is NaN, a list that was read from Arrow is an array, and whole numbers beside a gap are floats.
     """
+    if holds_messages(record):
+        return {"messages": record}
     if not isinstance(record, Mapping):
         return record
     is_from_arrow = any(isinstance(value, np.ndarray) and value.dtype == object for value in record.values())

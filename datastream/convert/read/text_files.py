@@ -4,13 +4,15 @@ import csv
 import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from typing import TextIO
 
-from datastream.convert.read.fields import field_name
+from datastream.convert.read.fields import field_name, normalised
 from datastream.convert.read.records import MAX_RECORD_BYTES, TOO_DEEP, Record, not_utf8, too_large
 from datastream.convert.read.shapes import KNOWN_FIELDS
+from datastream.convert.read.shapes.conversations import is_message
 from datastream.errors import ConvertError, DatastreamWarning
 
 _READ_SIZE = 1 << 16
@@ -43,12 +45,23 @@ def _too_large(where: str, text: str) -> Record:
     return Record(where, text[:1000].encode(errors="surrogateescape"), problem=too_large())
 
 
-def _whole_lines(lines: Iterator[str], name: str, first: int) -> Iterator[str]:
-    """The rest of a line that was cut at the limit would pass for the next row."""
-    for number, line in enumerate(lines, first):
-        if len(line) > MAX_RECORD_BYTES:
-            raise ConvertError(f"{name}:{number}: {too_large()}")
-        yield line
+class _RowLines:
+    """The lines of a table, which stop at a row that is too large, however many lines it has."""
+
+    def __init__(self, lines: Iterable[str], name: str, first: int) -> None:
+        self._lines, self._name, self._next, self._size = lines, name, first, 0
+        self.where = f"{name}:{first}"
+        """The line on which the row that is being read starts."""
+
+    def __iter__(self) -> Iterator[str]:
+        for line in self._lines:
+            self._next, self._size = self._next + 1, self._size + len(line)
+            if self._size > MAX_RECORD_BYTES:
+                raise ConvertError(f"{self.where}: {too_large()}")
+            yield line
+
+    def end_row(self) -> None:
+        self.where, self._size = f"{self._name}:{self._next}", 0
 
 
 def _json_lines(lines: Iterator[str], name: str, first: int) -> Iterator[Record]:
@@ -63,9 +76,10 @@ def _json_lines(lines: Iterator[str], name: str, first: int) -> Iterator[Record]
 
 def _table_rows(lines: Iterator[str], name: str, number: int) -> Iterator[Record]:
     """Every cell stays the text that it is: no type is inferred, and only an empty cell is missing."""
-    lines = _whole_lines(lines, name, number)
-    top = list(islice(lines, _MAX_TITLE_LINES + 1))
-    if titles := _count_titles(top):
+    top = list[str]()
+    while len(top) <= _MAX_TITLE_LINES and sum(map(len, top)) < _READ_SIZE and (line := next(lines, "")):
+        top.append(line)
+    if titles := _count_titles([line[:_READ_SIZE] for line in top]):
         number += titles
         message = f"the header of {name} is taken to be line {number}. What is above it is not read."
         warnings.warn(message, DatastreamWarning, stacklevel=2)
@@ -73,39 +87,68 @@ def _table_rows(lines: Iterator[str], name: str, number: int) -> Iterator[Record
     first = next(lines)
     if undecoded := _UNDECODED.search(first):
         raise ConvertError(f"{name}:{number}: {not_utf8(ord(undecoded[0]) & 0xFF)}")
-    delimiter = max(",\t;|", key=re.sub('"[^"]*"', "", first).count)
+    delimiter = max(",\t;|", key=re.sub('"[^"]*"', "", first[:_READ_SIZE]).count)
     if declared := re.fullmatch(r"sep=(.)\s*", first):  # Excel's own way to say it
         delimiter, number, first = declared[1], number + 1, next(lines, "")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     is_spaced = first.count(f"{delimiter} ") == first.count(delimiter) > 0  # as people type it
-    reader = csv.reader(chain([first], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-    header, where = list[str](), f"{name}:{number}"
+    rows, header = _RowLines(chain([first], lines), name, number), list[str]()
     try:
-        for row in reader:
-            if not any(map(str.strip, row)):
+        for row in csv.reader(rows, delimiter=delimiter, skipinitialspace=is_spaced, strict=True):
+            if not any(map(str.strip, row)) or (header and row[0].lstrip("\ufeff") == "sep=" and not any(row[1:])):
                 pass
-            elif not header:
-                header = [cell.strip() or f"column {place}" for place, cell in enumerate(row, 1)]
+            elif not header or _is_header(row, header):
+                header = _column_names(row)
                 if len({column.lower() for column in header}) < len(header):
-                    raise ConvertError(f"{where}: two of the columns {header!r:.200} have the same name. Rename one.")
+                    raise ConvertError(f"{rows.where}: two of the columns {header!r:.200} have the same name.")
             elif any(row[len(header) :]):
                 problem = (
                     f"the row has {len(row)} cells, but the header {header!r:.200} has {len(header)}. Put the header "
                     f"on the first line, and quotes around a cell that holds {delimiter!r}."
                 )
-                yield Record(where, delimiter.join(row).encode(errors="surrogateescape"), problem=problem)
+                yield Record(rows.where, delimiter.join(row).encode(errors="surrogateescape"), problem=problem)
             else:
                 cells = (cell.replace("\r\n", "\n") or None for cell in row)
-                yield Record.of(where, dict(zip(header, cells, strict=False)))
-            where = f"{name}:{number + reader.line_num}"
+                yield Record.of(rows.where, dict(zip(header, cells, strict=False)))
+            rows.end_row()
     except csv.Error as error:
-        raise ConvertError(f"{where}: {error}. Close each quoted cell, and double the quotes inside it.") from None
+        raise ConvertError(f"{rows.where}: {error}. Close each quoted cell, and double the quotes inside it.") from None
+
+
+def _column_names(row: list[str]) -> list[str]:
+    first = row[0].removeprefix("\ufeff").strip('"') if row[0].startswith("\ufeff") else row[0]
+    return [cell.strip() or f"column {place}" for place, cell in enumerate([first, *row[1:]], 1)]
+
+
+def _is_header(row: list[str], header: list[str]) -> bool:
+    """Tell the header of the next file, in files that were joined: it has the same names, or only known ones."""
+    if max(map(len, row)) > 200:
+        return False
+    names, known = set(map(field_name, _column_names(row))), set(map(field_name, header))
+    return names == known or (len(names & KNOWN_FIELDS) > 1 and names <= known | KNOWN_FIELDS and bool(names & known))
 
 
 def _count_titles(lines: list[str]) -> int:
     """Count the lines above a header that names two known fields, where the first line names none."""
     known = [len(KNOWN_FIELDS & {field_name(c.strip(' "\r\n')) for c in re.split("[,\t;|]", line)}) for line in lines]
     return 0 if known[0] or lines[0].startswith("sep=") else next((n for n, count in enumerate(known) if count > 1), 0)
+
+
+def _is_bare_message(record: Record) -> bool:
+    with suppress(ConvertError):  # a bad record is reported in its turn
+        fields = normalised(record.fields())
+        return is_message(fields) and "messages" not in fields
+    return False
+
+
+def _conversation(where: str, messages: Iterator[Record]) -> Record:
+    payloads, size = [], 0
+    for message in messages:
+        size += len(message.payload)
+        if size > MAX_RECORD_BYTES:
+            raise ConvertError(f"{where}: {too_large()}")
+        payloads.append(message.payload)
+    return Record(where, b'{"messages":[%s]}' % b",".join(payloads))
 
 
 class _JsonValues:
@@ -120,14 +163,24 @@ class _JsonValues:
             if character != "[":
                 yield self._value()
                 continue
-            self._place += 1
-            while self._next_character() != "]":
-                yield self._value()
-                character = self._next_character()
-                if character not in (",", "]"):
-                    raise self._error("Expecting ',' or ']'" if character else "The file ends inside an array")
-                self._place += character == ","
-            self._place += 1
+            where = f"{self._name}:{self._line}"
+            items = self._array()
+            first = list(islice(items, 1))
+            if first and _is_bare_message(first[0]):
+                yield _conversation(where, chain(first, items))
+            else:
+                yield from chain(first, items)
+
+    def _array(self) -> Iterator[Record]:
+        self._place += 1
+        while self._next_character() != "]":
+            yield self._value()
+            character = self._next_character()
+            if character not in (",", "]"):
+                raise self._error("Expecting ',' or ']'" if character else "The file ends inside an array")
+            if character == ",":
+                self._place += 1
+        self._place += 1
 
     def _next_character(self) -> str:
         while not (found := _NOT_BLANK.search(self._text, self._place)):
@@ -152,7 +205,10 @@ class _JsonValues:
                 if not (may_be_cut and self._read_more()):
                     self._line = line
                     raise self._error(error.msg.removesuffix(" at").removesuffix(" starting")) from None
-        record = Record(f"{self._name}:{self._line}", self._text[self._place : end].encode(errors="surrogateescape"))
+        payload = self._text[self._place : end].encode(errors="surrogateescape")
+        if re.match(rb"\[\s*\{", payload):  # one of an array of conversations
+            payload = b'{"messages":%s}' % payload
+        record = Record(f"{self._name}:{self._line}", payload)
         self._advance(end)
         return record
 

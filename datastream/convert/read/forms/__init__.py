@@ -11,7 +11,10 @@ from datastream.convert.read.fields import Fields, as_list, as_object
 from datastream.convert.read.forms import (
     anthropic,
     bedrock,
+    chatgpt,
+    claude_code,
     gemini,
+    inspect_ai,
     logs,
     responses,
     sharegpt,
@@ -21,6 +24,10 @@ from datastream.convert.read.forms import (
 )
 
 _RECORDS: tuple[Callable[[Fields, set[str]], None], ...] = (
+    chatgpt.rewrite_record,
+    claude_code.rewrite_record,
+    inspect_ai.rewrite_record,
+    logs.group_nemo_gym,
     logs.unwrap,
     anthropic.rewrite_record,
     bedrock.rewrite_record,

@@ -45,6 +45,11 @@ def from_blocks(fields: Fields, blocks: list[Any], name: str, unused: set[str]) 
             arguments = block.pop("input", None)
             parts.append(block | {"type": "tool_call", "arguments": arguments})
         elif kind == "tool_result":
+            if any(part.get("type") == "tool_call" for part in parts):
+                raise ConvertError(
+                    f"{name} holds a call and then a result, so the provider ran the tool, which a chat template "
+                    "cannot print. Give the result a message of its own."
+                )
             own = {"role": "tool", "tool_call_id": take(block, "tool_use_id"), "content": block.pop("content", "")}
             results.append(
                 fields | {k: v for k, v in block.items() if k != "type" and (k, v) != ("is_error", False)} | own

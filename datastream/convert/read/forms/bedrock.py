@@ -66,7 +66,9 @@ def _blocks(content: Any, name: str, unused: set[str]) -> list[Any]:
             blocks.append(beside | {"type": kind})
             continue
         own = normalised(as_object(beside.pop(kind), where := f"{name}[{place}].{kind}"))
-        if kind == "tooluse":
+        if kind == "tooluse" and own.get("type", "tool_use") != "tool_use":  # Bedrock ran it
+            blocks.append({"type": own["type"]})
+        elif kind == "tooluse":
             call_id = take(own, "tooluseid")
             blocks.append(beside | own | {"type": "tool_use", "id": call_id})
         elif kind == "toolresult":

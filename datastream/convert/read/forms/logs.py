@@ -3,6 +3,9 @@
 from contextlib import suppress
 from typing import Any
 
+import msgspec
+from xxhash import xxh3_64_hexdigest
+
 from datastream.convert.read.fields import Fields, as_json, normalised, note_unused
 from datastream.errors import ConvertError
 
@@ -12,9 +15,23 @@ _RESPONSE = {"choices", "candidates", "stop_reason", "stopreason", "output"}
 _ENVELOPES = {
     "input": (_REQUEST, ("inputbodyjson",)),
     "output": (_RESPONSE, ("outputbodyjson",)),
-    **dict.fromkeys(("request", "params", "body", "modelinput"), (_REQUEST, ("", "body"))),
+    **dict.fromkeys(("request", "params", "body", "modelinput", "responses_create_params"), (_REQUEST, ("", "body"))),
     **dict.fromkeys(("response", "result", "modeloutput"), (_RESPONSE, ("", "body", "message"))),
 }
+
+
+def group_nemo_gym(fields: Fields, unused: set[str]) -> None:
+    """NeMo Gym's rollouts of one task are a group. Each run numbers its tasks from 0, so the prompt counts too."""
+    if "responses_create_params" not in fields:
+        return
+    if "response" not in fields:
+        raise ConvertError("the record is a task of NeMo Gym without its response. Convert the collected rollouts.")
+    asked = _as_fields(fields["responses_create_params"], "responses_create_params").get("input")
+    prompt = xxh3_64_hexdigest(msgspec.json.encode(asked))
+    fields.setdefault("group_id", f"task-{fields.pop('_ng_task_index', '')}-{prompt}")
+    fields.pop("_ng_rollout_index", None)
+    if fields.pop("_ng_failure_class", None):
+        fields["status"] = "failed"
 
 
 def unwrap(fields: Fields, unused: set[str]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from datastream.convert.read.fields import Fields, as_json, as_list, as_object, as_text, note_unused, take
 from datastream.errors import ConvertError
+from datastream.sample.records import STATUSES
 
 ITEMS = ("message", "reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output")
 _OTHER_ANSWERS = {"output", "completion", "completions", "response", "responses", "answer", "solution", "chosen"}
@@ -22,6 +23,11 @@ def rewrite_record(fields: Fields, unused: set[str]) -> None:
             f"the record has {min(stored)}, so its earlier turns are on OpenAI's server. "
             "Put their items at the start of input, and remove that field."
         )
+    if isinstance(fields.get("prompt"), dict) or str(fields.get("prompt")).startswith('{"id"'):
+        raise ConvertError(
+            "the record has a stored prompt, whose text is on OpenAI's server. "
+            "Put that text in instructions or input, and remove the field prompt."
+        )
     if "input" not in fields:
         raise ConvertError("the record is a response without its request. Add the request's input.")
     given, system = fields.pop("input"), fields.pop("instructions", [])
@@ -29,8 +35,12 @@ def rewrite_record(fields: Fields, unused: set[str]) -> None:
     fields["messages"] = system + (asked or [{"role": "user", "content": given}])
     if is_answered:
         del fields["output"]
-        is_cut = fields.get("status") == "incomplete" and fields.pop("status")
-        fields["choices"] = [{"message": output, "finish_reason": "length" if is_cut else None}]
+        reason = None if fields.get("status") in STATUSES else take(fields, "status")
+        if take(fields, "incomplete_details"):
+            reason = "incomplete"
+        if take(fields, "error"):
+            reason = "error"
+        fields["choices"] = [{"message": output, "finish_reason": reason}]
 
 
 def _objects(value: Any) -> list[Fields]:
@@ -51,8 +61,9 @@ def messages(fields: Fields, name: str, unused: set[str]) -> list[Fields] | None
     if kind is None or (kind != "message" and "role" in fields) or "from" in fields:
         return None
     del fields["type"]
-    if fields.get("status") == "completed":
-        del fields["status"]
+    status = take(fields, "status")
+    if status not in (None, "completed"):
+        fields["finish_reason"] = status
     if kind == "message":
         return [fields]
     if kind == "reasoning":

@@ -4,7 +4,8 @@ import re
 
 from datastream.convert.read.fields import Fields
 
-_SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant): ?")
+_SPEAKER = re.compile(r"((?:\A\s*|\r?\n\r?\n)(?:Human|Assistant):)( ?)")
+_MARKERS = "transcript_markers"
 _WHOLE = ("chosen", "rejected", "transcript", "messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "question", "query", "problem", "instruction", "input")
 _ANSWERS = ("completion", "response", "chosen", "rejected")
@@ -21,19 +22,28 @@ def rewrite_record(fields: Fields, unused: set[str]) -> None:
             del fields[name]
             fields["messages" if name == "transcript" and "messages" not in fields else name] = turns
     turns = _turns(fields.get("prompt"))
-    if turns and turns.pop() == {"role": "assistant", "content": ""}:
-        fields["prompt"] = turns
+    if turns and (turns[-1]["role"], turns[-1]["content"]) == ("assistant", ""):
+        turns[-2][_MARKERS][1] += turns[-1][_MARKERS][0]
+        fields["prompt"] = turns[:-1]
         for name in _ANSWERS:
-            if isinstance(fields.get(name), str):
-                fields[name] = fields[name].removeprefix(" ")
+            if isinstance(fields.get(name), str) and fields[name].startswith(" "):
+                fields[name] = [{"role": "assistant", "content": fields[name][1:], _MARKERS: [" ", ""]}]
 
 
 def _turns(text: object) -> list[Fields]:
+    """Return the messages, each with the text around it. What prompts an answer goes with the message before it."""
+    # "Human: q\n\nAssistant: a"  ->  ["Human: ", "q", "\n\nAssistant:"], [" ", "a", ""]
     if not isinstance(text, str) or "\nAssistant:" not in text:
         return []
     system, *pieces = _SPEAKER.split(text)
-    if pieces[:1] != ["Human"] or "Assistant" not in pieces[::2]:
+    labels, spaces, texts = pieces[::3], pieces[1::3], pieces[2::3]
+    if len(labels) < 2 or not labels[0].endswith("Human:"):
         return []
-    roles = ["system", *("user" if speaker == "Human" else "assistant" for speaker in pieces[::2])]
-    turns = [{"role": role, "content": said} for role, said in zip(roles, [system, *pieces[1::2]], strict=True)]
-    return turns if system else turns[1:]
+    turns: list[Fields] = [{"role": "system", "content": system}] if system else []
+    for label, space, content in zip(labels, spaces, texts, strict=True):
+        if label.endswith("Human:"):
+            turns.append({"role": "user", "content": content, _MARKERS: [label + space, ""]})
+        else:
+            turns[-1][_MARKERS][1] = label
+            turns.append({"role": "assistant", "content": content, _MARKERS: [space, ""]})
+    return turns if any(turn["role"] == "assistant" for turn in turns) else []

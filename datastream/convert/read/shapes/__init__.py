@@ -1,6 +1,8 @@
 """Recognising what a record holds. Each family of shapes has a module here, and a place in `_FAMILIES`."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from datastream.convert.read.fields import (
@@ -15,8 +17,25 @@ from datastream.convert.read.fields import (
     take_weight,
 )
 from datastream.convert.read.forms import read_tools, rewrite_record
-from datastream.convert.read.images import take_listed, with_listed
-from datastream.convert.read.shapes.answers import COMPLETIONS, CONVERSATIONS, PROMPTS, Answer, RecordReader, wording
+from datastream.convert.read.images import (
+    MARKER,
+    looks_like_image,
+    refuse_unread_media,
+    take_images,
+    take_listed,
+    with_listed,
+)
+from datastream.convert.read.messages import Message, ending_of, joined, status_of
+from datastream.convert.read.records import SkippedRecord
+from datastream.convert.read.shapes.answers import (
+    COMPLETIONS,
+    CONVERSATIONS,
+    PROMPTS,
+    Answer,
+    RecordReader,
+    messages_in_cell,
+    wording,
+)
 from datastream.convert.read.shapes.completions import (
     read_group,
     read_logged,
@@ -24,7 +43,7 @@ from datastream.convert.read.shapes.completions import (
     read_rejected_response,
     read_single,
 )
-from datastream.convert.read.shapes.conversations import read_messages
+from datastream.convert.read.shapes.conversations import FINISH_REASONS, holds_messages, read_messages
 from datastream.convert.read.shapes.nearest import advice
 from datastream.convert.read.shapes.trees import read_tree
 from datastream.errors import ConvertError
@@ -43,11 +62,15 @@ _FAMILIES: tuple[Callable[[RecordReader], list[Answer] | None], ...] = (
 COLUMNS = (
     *("messages", "tools", "system", "prompt", "completion", "completions", "instruction", "input", "output"),
     *("history", "text", "chosen", "rejected", "label", "reward", "rewards", "group_id", "rollout_id", "status"),
-    *("weight", "input_ids", "labels", "loss_mask", "loss_weights", "image", "images"),
+    *("weight", "input_ids", "labels", "loss_mask", "loss_weights", "image", "images", "caption"),
 )
 KNOWN_FIELDS = frozenset(
     (*COLUMNS, *CONVERSATIONS, *PROMPTS, *COMPLETIONS, "message_id", "answers", "rejected_response")
 )
+_ANSWER_NAME = re.compile(
+    r"(\w+_)?(completion|response|output|solution|answer|target|generation|rejected|reply)s?(_\w|_text)?|generated_text"
+)
+_PARTS_OF_A_QUESTION = ("context", "passage", "choices", "options")
 
 
 class Chat(NamedTuple):
@@ -89,34 +112,53 @@ def left_over(fields: dict[str, Any], columns: Collection[str], owner: str = "")
             yield owner + name
 
 
-def take_content(fields: dict[str, Any], unused: set[str]) -> Chat | str:
-    """Remove the fields that make up the record's conversations or its text, and return those."""
+def take_content(fields: Fields, unused: set[str], kept: Collection[str] = ()) -> Chat | str:
+    """Remove the fields that make up the record's conversations or its text, and return those.
+
+    `kept` names the fields that the user keeps as metadata, and so has said play no part.
+    """
     given = dict(fields)
+    content = _take_known(fields, unused, kept)
+    if content is None:
+        raise ConvertError(
+            f"the record has the fields {sorted(given)!r:.200}, which match no known format. "
+            f"{advice(given, partial(_fits, given))} A null or an empty cell counts as missing."
+        )
+    return content
+
+
+def _fits(fields: Fields, columns: Mapping[str, str]) -> bool:
+    try:
+        return _take_known(renamed(fields, columns, set()), set(), ()) is not None
+    except (ConvertError, SkippedRecord):
+        return False
+
+
+def _take_known(fields: Fields, unused: set[str], kept: Collection[str]) -> Chat | str | None:
+    questions = fields.keys() & {"question", "target"}
     rewrite_record(fields, unused)
-    images = take_listed(fields, "images", "image")
+    is_image_folder = "file_name" in fields and "file_name" not in kept and looks_like_image(fields["file_name"])
+    if is_image_folder and fields.keys() & KNOWN_FIELDS == {"text"}:
+        fields["caption"] = fields.pop("text")
+    images = take_images(fields, kept)
     rejected_images = take_listed(fields, "rejected_images") or images  # ms-swift's
     refuse_media(fields, "the record")
     record = RecordReader(fields, unused)
+    if images and "caption" in fields and not record.prompt_field():
+        fields["prompt"], fields["completion"] = MARKER * len(images), fields.pop("caption")
     for read in _FAMILIES:
         if answers := read(record):
             break
     else:
-        if "text" in fields and images:
-            raise ConvertError(
-                "the record has images and plain text, but images are read only in a conversation. Write it as a "
-                'prompt, such as "<image>Describe this.", and a completion.'
-            )
-        if "text" in fields:
-            return as_text(fields.pop("text"), "text")
-        raise ConvertError(
-            f"the record has the fields {sorted(given)!r:.200}, which match no known format. {advice(given)} "
-            "A null or an empty cell counts as missing."
-        )
+        return _take_text(fields, bool(images), kept) if "text" in fields else None
+    if questions - fields.keys():
+        _refuse_unread(fields, _PARTS_OF_A_QUESTION, kept, "--column instruction=NAME --column input=NAME")
+    ending = ending_of(take(fields, *FINISH_REASONS))
     text = take(fields, "system", "system_prompt")
     system = read_messages([{"role": "system", "content": text}], "system", unused) if text else []
     weight = take_weight(fields, "", 1)
     for place, answer in enumerate(answers):
-        messages = answer.messages
+        messages = _with_endings(answer.messages, ending)
         if all(message.role != "assistant" for message in messages):
             raise ConvertError("the conversation has no assistant message, so there is nothing to train. Add one.")
         if system and wording(messages[:1]) != wording(system):
@@ -124,11 +166,57 @@ def take_content(fields: dict[str, Any], unused: set[str]) -> Chat | str:
                 raise ConvertError("the record has a system field and a different system message. Remove one.")
             messages = system + messages
         messages = with_listed(messages, rejected_images if answer.is_preferred is False else images)
+        if "objects" in fields and any(tag in joined(m.parts) for m in messages for tag in ("<bbox>", "<ref-object>")):
+            raise ConvertError(
+                "the record has objects for <bbox> or <ref-object>, which each model writes in its own way. "
+                "Put the names and the coordinates into the text, and remove objects."
+            )
         answers[place] = answer._replace(messages=messages if weight == 1 else [m.scaled(weight) for m in messages])
+    if fields:
+        refuse_unread_media(fields, kept, has_images=any(m.images for m in answers[0].messages))
     variables = as_object(take(fields, "chat_template_kwargs") or {}, "chat_template_kwargs")
     if "enable_thinking" in fields and "enable_thinking" not in variables:  # verl has a column for it
         variables = variables | {"enable_thinking": bool(as_number(fields.pop("enable_thinking"), "enable_thinking"))}
     return Chat(answers, read_tools(take(fields, "tools", "functions"), unused), variables)
+
+
+def _with_endings(messages: list[Message], last: str | None) -> list[Message]:
+    """Keep the model from learning to stop where an earlier answer was cut off, or from learning one that failed."""
+    ended = list(messages)
+    for place, message in enumerate(messages[:-1]):
+        if message.ending:
+            is_cut = status_of(message.ending) == "truncated"
+            ended[place] = (message._replace(weight=0) if is_cut else message.scaled(0))._replace(ending=None)
+    if last and ended:
+        ended[-1] = ended[-1]._replace(ending=ended[-1].ending or last)
+    return ended
+
+
+def _take_text(fields: Fields, has_images: bool, kept: Collection[str]) -> str:
+    if has_images:
+        raise ConvertError(
+            "the record has images and plain text, but images are read only in a conversation. Say what the text is, "
+            "with --column caption=text or --column prompt=text."
+        )
+    text = as_text(fields.pop("text"), "text")
+    if messages_in_cell(text, "text"):
+        raise ConvertError("text holds a list of messages. Pass --column messages=text.")
+    if fields:
+        answers = [name for name, value in fields.items() if _ANSWER_NAME.fullmatch(name) or holds_messages(value)]
+        if isinstance(fields.get("label"), bool | list):
+            answers.append("label")
+        _refuse_unread(fields, answers, kept, "--column prompt=text --column completion=NAME")
+        refuse_unread_media(fields, kept, has_images=False)
+    return text
+
+
+def _refuse_unread(fields: Fields, names: Iterable[str], kept: Collection[str], flags: str) -> None:
+    for name in names:
+        if name not in kept and fields.get(name, "") not in ("", []):
+            raise ConvertError(
+                f"the record has {name!r:.80}, which is not read, so the wrong text may be trained. Say what each "
+                f"field is, as in {flags}, or pass --metadata {name:.80} if it plays no part."
+            )
 
 
 def take_shared(record: Fields, fields: Fields, metadata: Sequence[str]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What every family of record shapes is read into, and the fields that several families share."""
 
-from contextlib import suppress
+import re
 from typing import Any, NamedTuple
 
 from datastream.convert.read.fields import as_json, as_list, as_text, take
@@ -11,6 +11,9 @@ from datastream.errors import ConvertError
 CONVERSATIONS = ("messages", "conversations", "conversation")
 PROMPTS = ("prompt", "question", "query", "problem")
 COMPLETIONS = ("completion", "response", "output", "solution", "answer")
+_STARTS_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+_MESSAGE_KEY = re.compile(r"""["'](role|from|call_id)["']""", re.IGNORECASE)
+_STARTS_MESSAGE = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
 
 
 class Answer(NamedTuple):
@@ -20,12 +23,6 @@ class Answer(NamedTuple):
     name: str = ""
     reward: Any = None
     is_preferred: bool | None = None
-    is_cut: bool = False
-    """The last message ran into a limit on its length."""
-
-
-class SkippedRecord(Exception):  # noqa: N818
-    """The record is left out, for a reason that is no error."""
 
 
 class RecordReader:
@@ -66,17 +63,25 @@ class RecordReader:
 
     def turns(self, value: Any, name: str, role: str) -> list[Message]:
         """Read messages, or a text that `role` says."""
-        if (
-            isinstance(value, str)
-            and value.startswith("[")
-            and any(f'"{key}"' in value for key in ("role", "from", "call_id"))
-        ):
-            with suppress(ConvertError):  # text like any other, unless it is a table's cell with messages in it
-                parsed = as_json(value, name)
-                value = parsed if parsed and all(map(is_message, parsed)) else value
+        if isinstance(value, str):
+            value = messages_in_cell(value, name) or value
         if isinstance(value, list | dict):
             return read_messages([value] if isinstance(value, dict) else value, name, self.unused)
         return [said(role, as_text(value, name))]
+
+
+def messages_in_cell(text: str, name: str) -> list[Any] | None:
+    """Return the messages that a table's cell holds as JSON or as Python prints them, or None for other text."""
+    if not (_STARTS_OBJECT.match(text) and _MESSAGE_KEY.search(text)):
+        return None
+    try:
+        parsed = as_json(text.strip(), name)
+    except ConvertError:
+        if _STARTS_MESSAGE.match(text):
+            raise
+        return None
+    values = parsed if isinstance(parsed, list) else [parsed]
+    return values if all(map(is_message, values)) else None
 
 
 def untrained(messages: list[Message]) -> list[Message]:

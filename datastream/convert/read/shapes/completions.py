@@ -1,7 +1,7 @@
 """A conversation, or a prompt with its answers: one, a group, those of a log, or a preference pair."""
 
 from datastream.convert.read.fields import as_list, as_number, as_object, normalised, note_unused, take
-from datastream.convert.read.messages import Message
+from datastream.convert.read.messages import Message, ending_of
 from datastream.convert.read.shapes.answers import (
     COMPLETIONS,
     CONVERSATIONS,
@@ -15,13 +15,6 @@ from datastream.convert.read.shapes.answers import (
 )
 from datastream.convert.read.shapes.conversations import merged, read_messages
 from datastream.errors import ConvertError
-
-# The reasons that the APIs give for an answer that the model did not end itself.
-_CUT_OFF = (
-    *("length", "max_tokens", "model_context_window_exceeded", "pause_turn", "continuation", "abort"),
-    *("content_filter", "content_filtered", "guardrail_intervened", "refusal"),
-    *("safety", "recitation", "language", "blocklist", "prohibited_content", "spii", "model_armor", "other"),
-)
 
 
 def read_logged(record: RecordReader) -> list[Answer] | None:
@@ -42,9 +35,10 @@ def read_logged(record: RecordReader) -> list[Answer] | None:
         if prompt[-1].role == reply[0].role == "assistant" and not prompt[-1].calls:  # the request began the answer
             messages = [*prompt[:-1], merged(prompt[-1], reply[0], name), *reply[1:]]
         choice.pop("index", None)
-        is_cut = str(take(choice, "finish_reason")).lower() in _CUT_OFF
+        if ending := ending_of(take(choice, "finish_reason")):
+            messages[-1] = messages[-1]._replace(ending=ending)
         note_unused(choice, name, record.unused)
-        answers.append(Answer(messages, str(place), is_cut=is_cut))
+        answers.append(Answer(messages, str(place)))
     return answers
 
 

@@ -4,6 +4,8 @@ import json
 from itertools import groupby
 from typing import Any
 
+import msgspec
+
 from datastream.convert.read.fields import (
     NO_AUDIO_OR_VIDEO,
     as_json,
@@ -20,11 +22,13 @@ from datastream.convert.read.fields import (
 from datastream.convert.read.forms import rewritten_message
 from datastream.convert.read.forms.responses import ITEMS
 from datastream.convert.read.images import take_source
-from datastream.convert.read.messages import IMAGE, Call, Message, Part, joined, said
+from datastream.convert.read.messages import IMAGE, Call, Message, Part, ending_of, joined, said
 from datastream.errors import ConvertError
 
 MAX_MESSAGES = 2048
+FINISH_REASONS = ("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason")
 
+_CONVERSATION_IDS = ("conversation_id", "conversationid", "chat_id", "session_id", "thread_id", "dialogue_id")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -40,12 +44,16 @@ def is_message(value: Any) -> bool:
     """Tell a message from other JSON that has a `role` or a `from`, such as a list of people or of flights."""
     if not isinstance(value, dict):
         return False
-    fields = {name.strip().lower(): item for name, item in value.items() if item is not None}
+    fields = {str(name).strip().lower(): item for name, item in value.items() if item is not None}
     if "role" not in fields and fields.get("type") in ITEMS:
         return "call_id" in fields or "summary" in fields
     has_content = not fields.keys().isdisjoint(("content", "value", "parts", "tool_calls", "function_call", *REASONING))
     role = str(take(fields, "role", "from")).strip().lower()
     return has_content and (role in _ROLES or role in ("function_call", "tool_call", "tool_response"))
+
+
+def holds_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(is_message, value))
 
 
 def read_messages(value: Any, name: str, unused: set[str]) -> list[Message]:
@@ -54,6 +62,7 @@ def read_messages(value: Any, name: str, unused: set[str]) -> list[Message]:
     if len(values) > MAX_MESSAGES:
         raise ConvertError(f"{name} has {len(values)} messages, but the limit is {MAX_MESSAGES}. Split it.")
     messages: list[Message] = []
+    conversation_ids: dict[str, Any] = {}
     was_rewritten = was_piece = any_rewritten = False
     for place, item in enumerate(values):
         # Nearly all messages are this plain, and need none of the slow checks below.
@@ -63,6 +72,11 @@ def read_messages(value: Any, name: str, unused: set[str]) -> list[Message]:
             continue
         where = f"{name}[{place}]"
         given = normalised(as_object(item, where))
+        for key in given.keys() & _CONVERSATION_IDS:
+            if conversation_ids.setdefault(key, given[key]) != given[key]:
+                raise ConvertError(
+                    f"{where} has another {key} than those before it. Give each conversation its own list."
+                )
         is_piece = "loss" in given or "loss_scale" in given  # ms-swift weights the pieces of one answer as messages
         rewritten = rewritten_message(given, where, unused)
         is_rewritten = rewritten is not None
@@ -98,7 +112,8 @@ def merged(earlier: Message, later: Message, name: str) -> Message:
     parts = earlier.parts + tuple(part for part in later.parts if part.text)
     reasoning, calls = earlier.reasoning + later.reasoning, earlier.calls + later.calls
     images = earlier.images + later.images
-    return earlier._replace(weight=later.weight, parts=parts, reasoning=reasoning, calls=calls, images=images)
+    earlier = earlier._replace(weight=later.weight, ending=later.ending or earlier.ending)
+    return earlier._replace(parts=parts, reasoning=reasoning, calls=calls, images=images)
 
 
 def _message(fields: dict[str, Any], name: str, unused: set[str]) -> Message:
@@ -133,8 +148,17 @@ def _message(fields: dict[str, Any], name: str, unused: set[str]) -> Message:
         message = message._replace(
             name=as_text(author, f"{name}.name") if author else None,
             call_id=None if call_id is None else as_text(call_id, f"{name}.tool_call_id"),
+            ending=ending_of(take(fields, *FINISH_REASONS)) if role == "assistant" else None,
+            markers=_markers(take(fields, "transcript_markers"), name),
         )
     return message.scaled(0) if is_off else message
+
+
+def _markers(value: Any, name: str) -> tuple[str, str] | None:
+    try:
+        return None if value is None else msgspec.convert(value, tuple[str, str])
+    except msgspec.ValidationError:
+        raise ConvertError(f"{name}.transcript_markers is {value!r:.80}, but it must be two texts.") from None
 
 
 def _with_reasoning(message: Message, fields: dict[str, Any], name: str, unused: set[str]) -> Message:

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from datastream.convert.read.fields import Fields, as_list, as_number, as_object, normalised, take
 from datastream.convert.read.messages import Message
-from datastream.convert.read.records import MAX_DEPTH, Record
-from datastream.convert.read.shapes.answers import Answer, RecordReader, SkippedRecord, untrained
+from datastream.convert.read.records import MAX_DEPTH, Record, SkippedRecord
+from datastream.convert.read.shapes.answers import Answer, RecordReader, untrained
 from datastream.convert.read.shapes.conversations import read_messages
 from datastream.errors import ConvertError
 
@@ -61,10 +61,10 @@ def _paths(node: Fields, name: str, unused: set[str]) -> Iterator[list[Message]]
 
 def with_trees_joined(records: Iterable[Record]) -> Iterator[Record]:
     """Make one record of the rows of each tree: its first row, with the others nested in `replies`."""
-    where, nodes, depths = "", dict[str, Fields](), dict[str, int]()
+    root, nodes, depths = Record("", b""), dict[str, Fields](), dict[str, int]()
 
     def finished() -> list[Record]:
-        tree = [Record.of(where, next(iter(nodes.values())))] if nodes else []
+        tree = [root.holding(next(iter(nodes.values())))] if nodes else []
         if max(depths.values(), default=0) > MAX_PATH:
             problem = f"the tree has a path of more than {MAX_PATH} messages. Give it as a list of messages instead."
             tree = [tree[0]._replace(problem=problem)]
@@ -74,7 +74,7 @@ def with_trees_joined(records: Iterable[Record]) -> Iterator[Record]:
 
     try:
         for record in records:
-            row = _tree_row(record) if record.kind != "arrow" and _ID.search(record.payload.lower()) else None
+            row = _tree_row(record) if record.is_row and _ID.search(record.payload.lower()) else None
             parent = row and row.get("parent_id")
             if nodes and not parent:
                 yield from finished()
@@ -84,7 +84,7 @@ def with_trees_joined(records: Iterable[Record]) -> Iterator[Record]:
             if parent:
                 nodes[str(parent)]["replies"].append(row)
             else:
-                where = record.where
+                root = record
             nodes[str(row["message_id"])] = row
             depths[str(row["message_id"])] = depths[str(parent)] + 1 if parent else 1
     except ConvertError:
