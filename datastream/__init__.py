@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from datastream.losses.causal_lm import per_token_ce as per_token_ce
     from datastream.losses.causal_lm import weighted_causal_lm_ce as weighted_causal_lm_ce
     from datastream.model.log_probs import LogProbModel as LogProbModel
+    from datastream.model.step import evaluate as evaluate
     from datastream.model.step import step_backward as step_backward
     from datastream.sample.channel import Channel as Channel
     from datastream.sample.records import AdapterRef as AdapterRef
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from datastream.stream.batch import Batch as Batch
     from datastream.stream.loading.loader import Loader as Loader
     from datastream.stream.parallel import Parallel as Parallel
+    from datastream.stream.step import Step as Step
     from datastream.stream.stream import DataStream as DataStream
 
 _MODULES = {
@@ -40,6 +42,8 @@ _MODULES = {
     "Parallel": "stream.parallel",
     "Sample": "sample.sample",
     "Samples": "sample.samples",
+    "Step": "stream.step",
+    "evaluate": "model.step",
     "open_dataset": "store.dataset",
     "per_token_ce": "losses.causal_lm",
     "step_backward": "model.step",

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from numbers import Integral
+from typing import TypeVar
 
 __all__ = [
     "AlreadyExistsError",
@@ -21,9 +22,14 @@ __all__ = [
     "WireError",
 ]
 
+_Error = TypeVar("_Error", bound=Exception)
+
 
 class DatastreamError(Exception):
     """The base of all datastream errors. The message names the cause and, where there is one, the fix."""
+
+    is_on_all_ranks = False
+    """Whether every rank raises it, so that they can still act together."""
 
 
 class SampleError(DatastreamError, ValueError):
@@ -86,6 +92,11 @@ class TrainingError(DatastreamError, RuntimeError):
 
 class DatastreamWarning(UserWarning):
     """The work goes on, but its result is probably not what was meant."""
+
+
+def on_all_ranks(error: _Error) -> _Error:
+    vars(error)["is_on_all_ranks"] = True
+    return error
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -4,28 +4,27 @@ accelerate launch --num-processes 2 examples/accelerate_loop.py DATA MODEL OUT
 """
 
 import sys
-from contextlib import nullcontext
 
 import torch
 from accelerate import Accelerator
 from transformers import AutoModelForCausalLM
 
-from datastream import DataStream, LogProbModel, Parallel
+from datastream import DataStream, LogProbModel, Parallel, evaluate, step_backward
 
 
-def train(accelerator, model, optimizer, data, max_tokens=2048):
+def train(accelerator, model, optimizer, data, max_tokens=2048, epochs=1, held_out=None):
     scorer, optimizer = accelerator.prepare(LogProbModel(model), optimizer)
-    # The stream is already this rank's share, so it does not go through prepare().
-    stream = DataStream(data, batch_size=8, layout="packed", parallel=Parallel.from_world(), device=accelerator.device)
-    for batches in stream.steps(max_tokens).loader():
-        if batches[0].skip:  # no target on any rank
-            continue
-        for batch in batches:
-            with nullcontext() if batch is batches[-1] else accelerator.no_sync(scorer):
-                loss = -(scorer(batch) * batch.token_weights()).sum()
-                accelerator.backward(loss * batch.loss_scale)  # DDP averages what should be summed
-        optimizer.step()
-        optimizer.zero_grad()
+    # A stream is already this rank's share, so it does not go through prepare().
+    options = {"batch_size": 8, "layout": "packed", "parallel": Parallel.from_world()}
+    loader = DataStream(data, **options).steps(max_tokens).loader()
+    for epoch in range(epochs):
+        for step in loader:
+            step_backward(scorer, step, backward=accelerator.backward)
+            optimizer.step()
+            optimizer.zero_grad()
+        if held_out is not None:
+            steps = DataStream(held_out, **options).steps(max_tokens)
+            accelerator.print(f"epoch {epoch}: held-out loss {evaluate(scorer, steps)['loss']:.6f}")
 
 
 def main(data, name, out):

@@ -5,32 +5,23 @@ torchrun --nproc-per-node 2 examples/ddp_loop.py DATA MODEL OUT
 
 import os
 import sys
-from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
 
-from datastream import DataStream, LogProbModel, Parallel
+from datastream import DataStream, LogProbModel, Parallel, step_backward
 
 
 def train(scorer: DistributedDataParallel, optimizer: torch.optim.Optimizer, data: str, max_tokens: int = 2048) -> None:
-    stream = DataStream(data, batch_size=8, layout="packed", parallel=Parallel.from_world(), device=scorer.device)
-    for batches in stream.steps(max_tokens).loader():
-        if batches[0].skip:  # no target on any rank
-            continue
-        step_loss = torch.zeros((), device=scorer.device)
-        for batch in batches:
-            with nullcontext() if batch is batches[-1] else scorer.no_sync():
-                loss = -(scorer(batch) * batch.token_weights()).sum()
-                (loss * batch.loss_scale).backward()  # DDP averages what should be summed
-            step_loss += loss.detach()
+    stream = DataStream(data, batch_size=8, layout="packed", parallel=Parallel.from_world())
+    for step in stream.steps(max_tokens):
+        metrics = step_backward(scorer, step)
         optimizer.step()
         optimizer.zero_grad()
-        dist.all_reduce(step_loss)  # only to print it
         if dist.get_rank() == 0:
-            print(f"step {batches[0].step}: loss {step_loss:.6f}")
+            print(f"step {step.number}: loss {metrics['loss']:.6f}")
 
 
 def main(data: str, name: str, out: str) -> None:

@@ -10,21 +10,37 @@ import lightning
 import torch
 from transformers import AutoModelForCausalLM
 
-from datastream import DataStream, LogProbModel, Parallel
+from datastream import DataStream, LogProbModel, Parallel, step_backward
 
 
 class FineTuning(lightning.LightningModule):
-    def __init__(self, model, optimizer, data):
+    def __init__(self, model, optimizer, data, held_out=None, max_tokens=2048):
         super().__init__()
-        self.scorer, self.optimizer, self.data = LogProbModel(model), optimizer, data
+        self.scorer, self.optimizer = LogProbModel(model), optimizer
+        self.data, self.held_out, self.max_tokens = data, held_out, max_tokens
+        self.automatic_optimization = False  # a step may have several micro-batches
+
+    def loader_of(self, data):
+        # Not a DataLoader, to which Lightning would add a sampler that splits the steps a second time.
+        stream = DataStream(data, batch_size=8, layout="packed", parallel=Parallel.from_world())
+        return stream.steps(self.max_tokens).loader()
 
     def train_dataloader(self):
-        # Not a DataLoader, to which Lightning would add a sampler that splits the steps a second time.
-        return DataStream(self.data, batch_size=8, layout="packed", parallel=Parallel.from_world()).loader()
+        return self.loader_of(self.data)
 
-    def training_step(self, batch):
-        loss = -(self.scorer(batch) * batch.token_weights()).sum()
-        return loss * batch.loss_scale  # DDP averages what should be summed
+    def val_dataloader(self):
+        return [] if self.held_out is None else self.loader_of(self.held_out)
+
+    def training_step(self, step):
+        optimizer = self.optimizers()
+        metrics = step_backward(self.scorer, step, backward=self.manual_backward)
+        optimizer.step()
+        optimizer.zero_grad()
+        self.log("loss", metrics["loss"], batch_size=step.totals.targets)
+
+    def validation_step(self, step):
+        metrics = step_backward(self.scorer, step, backward=None)
+        self.log("val_loss", metrics["loss"], batch_size=step.totals.targets)
 
     def configure_optimizers(self):
         return self.optimizer

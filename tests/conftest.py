@@ -27,10 +27,12 @@ def cache(tmp_path_factory, monkeypatch):
     return path
 
 
-@pytest.fixture(autouse=True)
-def _own_settings(tmp_path_factory, monkeypatch):
-    """So that no test reads or makes the user's own token."""
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+@pytest.fixture(autouse=True, scope="session")
+def _own_settings(tmp_path_factory):
+    """So that no test reads or makes the user's own token. Ranks keep the environment of the first test with any."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
 
 
 @pytest.fixture(scope="session")

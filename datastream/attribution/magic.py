@@ -14,26 +14,25 @@ import torch
 from torch import Tensor, nn
 
 from datastream.attribution.optimizer import Slot
-from datastream.attribution.replay import Visit, visits
+from datastream.attribution.replay import SavedStates, Visit, visits
 from datastream.attribution.run import ReversibleRun
-from datastream.attribution.saved_states import SavedStates
 from datastream.attribution.scores import Attribution
 from datastream.errors import ConfigError, check_count
+from datastream.losses.objective import Objective
+from datastream.losses.tokens import REFERENCE
 from datastream.model.body import take_apart
+from datastream.model.traits import embedding_table
 from datastream.sample.samples import SampleSequence
-from datastream.store.dataset import Dataset
-from datastream.store.mixture import as_samples, index_of, sources_of
-from datastream.store.subset import Subset
+from datastream.store.mixture import as_samples
 from datastream.stream.batch import Batch
 from datastream.stream.sequence import Steps
-from datastream.train import checks
+from datastream.train import validate
 from datastream.train.config import TrainConfig
 from datastream.train.modules.lora import Adapters, configured_ref
 from datastream.train.modules.models import checked_device
 from datastream.train.modules.network import Network
-from datastream.train.objective import Objective
 from datastream.train.ranks import Ranks
-from datastream.train.run.feeds import stream_of
+from datastream.train.steps import CROSS_ENTROPY, run_stream, steps_of
 from datastream.wire.queue.files import QUEUE_FOLDER
 
 _BACKWARD_COST = 3  # of a step back, in steps of training, for the progress
@@ -68,28 +67,34 @@ def attribute(
         progress: Is called after each step with the share of the work that is done.
     """
     config, data, query = config or TrainConfig(), as_samples(data), as_samples(query)
+    precision = msgspec.structs.replace(config.precision, autocast=bool(config.precision.autocast))
+    config = msgspec.structs.replace(config, precision=precision)  # scores in bfloat16 are coarse, so never unasked
     check_count("checkpoints", checkpoints)
     check_settings(config, eps_root)
     _check_is_no_queue(data)
     ranks, objective = Ranks(), Objective.of(config.loss)
-    device = checked_device(config.device) if config.device else model.get_input_embeddings().weight.device
-    if reference is None and objective.needs_reference and "ref_log_probs" not in data.schema.names:
-        reference = model
-    checks.check_signal(data, config, objective, has_reference=reference is not None)
-    for samples in (data, query):
-        checks.check_data(samples, model, config.max_length, drops=config.overlong == "drop")
-    network = _network(model, config, device, trained=True)
-    shared = {"parallel": ranks.parallel, "device": device, "can_share": network.scorer.runner.can_share}
-    own = {"objective": objective, "filter_zero_advantages": objective.filters, **_whole_units(objective, data, config)}
-    steps = _steps("data", data, config, **own, **shared)
-    query_steps = _steps("query", query, config, num_steps=None, epochs=1, shuffle=False, **shared)
+    device = checked_device(config.device) if config.device else embedding_table(model).device
+    is_own_reference = reference is None and objective.reads(REFERENCE) and REFERENCE not in data.schema.names
+    reference = model if is_own_reference else reference
+    validate.refuse_problems(data, objective if reference is None else objective.supplying(REFERENCE), model, config)
+    validate.refuse_problems(query, None, model, config)
+    network = _network(model, config, device, trained=True, adapted=True)
+    shared: dict[str, Any] = {"parallel": ranks.parallel, "device": device}
+    can_share = network.scorer.runner.can_share
+    own = {"filter_zero_advantages": objective.filters, **_whole_units(objective, data, config)}
+    steps = steps_of(run_stream(data, config, objective, **own, **shared), config, objective, can_share)
+    once: dict[str, Any] = {"num_steps": None, "epochs": 1, "shuffle": False}
+    query_stream = run_stream(query, config, CROSS_ENTROPY, "query", **once, **shared)
+    query_steps = steps_of(query_stream, config, CROSS_ENTROPY, can_share)
     config = msgspec.structs.replace(config, steps=len(steps), epochs=None)
-    frozen = None if reference is None else _network(reference, config, device, trained=False)
+    frozen = None
+    if reference is not None:  # the model as the run finds it has the adapter that the run starts from
+        frozen = _network(reference, config, device, trained=False, adapted=is_own_reference)
     run = ReversibleRun(network, frozen, config, ranks, eps_root)
     with ranks.together():
-        run.check_twice_differentiable(next(batches[0] for batches in query_steps if not batches[0].skip))
+        run.check_twice_differentiable(next(step[0] for step in query_steps if not step.skip))
 
-    totals = _Totals(data, per_token)
+    totals = _ScoreSums(data, per_token)
     plan = list(visits(len(steps) + 1, checkpoints))
     work = sum(stop - start for start, stop, _ in plan) + _BACKWARD_COST * len(steps)
     with tempfile.TemporaryDirectory(prefix="datastream-replay-", dir=scratch) as folder:
@@ -97,19 +102,20 @@ def attribute(
             saved = SavedStates(Path(folder), run.start(), min(checkpoints, len(steps)))
         done = 0
         for cost in _replay(run, plan, saved, steps, query_steps, totals):
+            done += cost
             if progress is not None:
-                progress((done := done + cost) / work)
+                progress(done / work)
     by_token = None if totals.by_token is None else ranks.sum(totals.by_token).numpy()
     return Attribution(data, totals.query_loss, ranks.sum(totals.by_sample).numpy(), by_token)
 
 
-class _Totals:
+class _ScoreSums:
     """A sample's score is the sum over the steps that train on it."""
 
     def __init__(self, data: SampleSequence, per_token: bool) -> None:
         self.query_loss = math.nan
         self.by_sample = torch.zeros(len(data), dtype=torch.float64)
-        bounds = np.append(0, index_of(data).length.cumsum(dtype=np.int64))
+        bounds = np.append(0, data.sample_index.length.cumsum(dtype=np.int64))
         self._starts = torch.from_numpy(bounds[:-1])
         self.by_token = torch.zeros(bounds[-1], dtype=torch.float64) if per_token else None
 
@@ -122,15 +128,15 @@ class _Totals:
 
 
 def _replay(
-    run: ReversibleRun, plan: list[Visit], saved: SavedStates, steps: Steps, query: Steps, totals: _Totals
+    run: ReversibleRun, plan: list[Visit], saved: SavedStates, steps: Steps, query: Steps, totals: _ScoreSums
 ) -> Iterator[int]:
     """Fill in the totals, and yield the cost of each step on the way."""
     backwards = reversed(steps)
     adjoints: list[Slot] = []
     for start, stop, keep in plan:
         state = saved.get(start)
-        for batches in steps[start:stop]:
-            state = run.step(state, batches)
+        for step in steps[start:stop]:
+            state = run.step(state, step)
             yield 1
         if keep:
             saved.put(stop, state)
@@ -138,8 +144,9 @@ def _replay(
         if stop == len(steps):
             totals.query_loss, adjoints = run.query(state, query)
             continue
-        if not (batches := next(backwards))[0].skip:
-            for batch, scores in zip(batches, run.step_back(state, batches, adjoints), strict=True):
+        step = next(backwards)
+        if not step.skip:
+            for batch, scores in zip(step, run.step_back(state, step, adjoints), strict=True):
                 totals.add(batch, scores)
         saved.discard(stop)
         yield _BACKWARD_COST
@@ -159,6 +166,7 @@ def check_settings(config: TrainConfig, eps_root: float) -> None:
             "attribution cannot differentiate through a critic's training. Store the advantages in the data",
         ),
         (config.loss.correction != "none", "a correction holds its weights constant, so it has no true derivative"),
+        (config.loss.distill_coef, "distill_coef holds its advantages constant, so it has no true derivative"),
         (
             config.old_log_probs or config.passes * config.mini_batches > 1,
             "attribution supports only one update for each step. Leave out old_log_probs, passes and mini_batches",
@@ -173,9 +181,8 @@ def check_settings(config: TrainConfig, eps_root: float) -> None:
 
 
 def _check_is_no_queue(data: SampleSequence) -> None:
-    for source in sources_of(data):
-        source = source.whole if isinstance(source, Subset) else source
-        if isinstance(source, Dataset) and QUEUE_FOLDER in source.folder.names():
+    for source in data.datasets:
+        if QUEUE_FOLDER in source.folder.names():
             raise ConfigError(
                 f"{source.location} is a queue's folder. Training took its samples in the queue's order and dropped "
                 "stale ones, so a replay of the dataset would score another run. To score a new run on these samples, "
@@ -185,11 +192,11 @@ def _check_is_no_queue(data: SampleSequence) -> None:
 
 def _whole_units(objective: Objective, data: SampleSequence, config: TrainConfig) -> dict[str, Any]:
     """Return options under which each micro-batch holds what the loss couples, as its second derivative needs."""
-    couples = objective.declaration.couples
+    couples = objective.couples
     if couples == "group" or (couples == "rollout" and config.keep_groups):
         return {"keep_groups": True}
-    if couples == "step" or (couples == "rollout" and (index_of(data).rollout != np.arange(len(data))).any()):
-        advice = " Set keep_groups, which keeps them in one." * (couples == "rollout")
+    if couples == "step" or (couples == "rollout" and (data.sample_index.rollout != np.arange(len(data))).any()):
+        advice = " Set keep_groups, which keeps them in one." if couples == "rollout" else ""
         raise ConfigError(
             f"attribution cannot differentiate a loss that sums over a {couples} which is split over "
             f"micro-batches.{advice}"
@@ -197,12 +204,7 @@ def _whole_units(objective: Objective, data: SampleSequence, config: TrainConfig
     return {}
 
 
-def _steps(name: str, samples: SampleSequence, config: TrainConfig, **options: Any) -> Steps:
-    stream = stream_of(samples, config, name, **options)
-    return stream.steps(config.micro_batch_tokens(stream.max_length))
-
-
-def _network(model: Any, config: TrainConfig, device: torch.device, *, trained: bool) -> Network:
+def _network(model: Any, config: TrainConfig, device: torch.device, *, trained: bool, adapted: bool) -> Network:
     """Return a network over a copy of the model. The copy shares its weights, which a replay never writes to."""
     shared = {id(p): nn.Parameter(p.detach(), p.requires_grad and trained) for p in model.parameters()}
     model = copy.deepcopy(model, shared).eval()
@@ -214,6 +216,6 @@ def _network(model: Any, config: TrainConfig, device: torch.device, *, trained: 
         can_pack = take_apart(model).packing_problem is None
         config = msgspec.structs.replace(config, backend="sdpa-reference" if can_pack else "serial")
     network = Network(model, config, device)
-    if trained and config.lora:
+    if adapted and config.lora:
         Adapters(model).add(configured_ref(config.lora), config.lora, config.seed)
     return network.to(device)

@@ -13,7 +13,7 @@ Slot = tuple[Tensor, ...]
 """A parameter, followed under AdamW by its two moments. Or a loss's derivative with respect to each of those."""
 
 
-class State(NamedTuple):
+class RunState(NamedTuple):
     slots: list[Slot]
     updates: int
 
@@ -31,12 +31,12 @@ class Optimizer:
             (parameter.detach(), *(torch.zeros_like(parameter) for _ in range(moments))) for parameter in parameters
         ]
 
-    def step(self, state: State, gradients: list[Tensor], lr: float) -> State:
+    def step(self, state: RunState, gradients: list[Tensor], lr: float) -> RunState:
         scale, _ = self._clipping(gradients)
         pairs = zip(state.slots, gradients, strict=True)
-        return State([self._update(slot, g * scale, lr, state.updates + 1) for slot, g in pairs], state.updates + 1)
+        return RunState([self._update(slot, g * scale, lr, state.updates + 1) for slot, g in pairs], state.updates + 1)
 
-    def step_back(self, state: State, gradients: list[Tensor], lr: float, adjoints: list[Slot]) -> list[Tensor]:
+    def step_back(self, state: RunState, gradients: list[Tensor], lr: float, adjoints: list[Slot]) -> list[Tensor]:
         """Carry `adjoints`, in place, from after a step to `state`, with the gradients held. Return the gradients'."""
         scale, slope = self._clipping(gradients)
         of_clipped = []

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -10,15 +10,20 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from datastream.attribution.optimizer import Optimizer, Slot, State, inner
+from datastream.attribution.optimizer import Optimizer, RunState, Slot, inner
 from datastream.errors import ConfigError, TrainingError
+from datastream.losses.objective import Objective
+from datastream.model import fit
 from datastream.model.probe import in_mode
-from datastream.model.step import StepPass
+from datastream.model.step import StepRunner, frozen
+from datastream.settings import LossConfig
 from datastream.stream.batch import Batch
+from datastream.stream.step import Step
 from datastream.train.config import TrainConfig
 from datastream.train.modules.network import Network
-from datastream.train.objective import REFERENCE, Objective
 from datastream.train.ranks import Ranks
+
+_QUERY_LOSS = Objective.of(LossConfig(name="cross_entropy", reduction="sum"))
 
 
 class ReversibleRun:
@@ -27,42 +32,48 @@ class ReversibleRun:
     def __init__(
         self, network: Network, reference: Network | None, config: TrainConfig, ranks: Ranks, eps_root: float
     ) -> None:
-        self._network, self._reference, self._config, self._ranks = network, reference, config, ranks
-        self._objective, self._optimizer = Objective.of(config.loss), Optimizer(config.optimizer, eps_root)
-        self._objective.check_fits(network.parts.model)
+        self._network, self._config, self._ranks = network, config, ranks
+        self._optimizer = Optimizer(config.optimizer, eps_root)
+        model, objective = network.parts.model, Objective.of(config.loss)
+        fit.check_objective_fits(objective, model)
+        self._runner = StepRunner(network, model, objective, config.temperature, frozen(reference), config.dropout)
+        self._query_runner = StepRunner(network, model, _QUERY_LOSS)
         self._parameters: list[Tensor] = [
             weight for weight in network.weights_by_name().values() if weight.requires_grad
         ]
         if not self._parameters:
             raise ConfigError("the model is frozen, so no sample changes it. Let some parameters require a gradient.")
 
-    def start(self) -> State:
-        return State(self._optimizer.start(self._parameters), updates=0)
+    def start(self) -> RunState:
+        return RunState(self._optimizer.start(self._parameters), updates=0)
 
-    def step(self, state: State, batches: Sequence[Batch]) -> State:
-        if batches[0].skip:
+    def step(self, state: RunState, step: Step) -> RunState:
+        batches = self._runner.prepare(step)
+        if step.skip:
             return state
         self._load(state)
-        gradients = self._total((self._gradient(*part) for part in enumerate(batches)), f"step {batches[0].step}")
-        return self._optimizer.step(state, gradients, self._lr(batches))
+        gradients = self._total((self._gradient(*part) for part in enumerate(batches)), f"step {step.number}")
+        return self._optimizer.step(state, gradients, self._lr(state))
 
-    def query(self, state: State, steps: Iterable[Sequence[Batch]]) -> tuple[float, list[Slot]]:
+    def query(self, state: RunState, steps: Iterable[Step]) -> tuple[float, list[Slot]]:
         """Return the weighted cross-entropy for each target of the steps, and its derivative by the state."""
         self._load(state)
         sums = torch.zeros(2, dtype=torch.float64)
 
         def gradient(batch: Batch) -> list[Tensor]:
             with self._computing(training=False):
-                loss = -(self._network(batch) * batch.token_weights("sum")).sum()
+                loss = self._query_runner.terms(batch)["loss"].sum()
                 sums.add_(torch.stack([loss.detach().cpu(), batch.cpu_targets().sum()]))
                 return _derivatives([loss], self._parameters)
 
-        gradients = self._total((gradient(batch) for batches in steps for batch in batches), "the query")
+        batches = (batch for step in steps for batch in self._query_runner.prepare(step))
+        gradients = self._total(map(gradient, batches), "the query")
         loss, targets = self._ranks.sum(sums).tolist()
         return loss / targets, self._optimizer.start([gradient / targets for gradient in gradients])
 
-    def step_back(self, state: State, batches: Sequence[Batch], adjoints: list[Slot]) -> list[Tensor]:
+    def step_back(self, state: RunState, step: Step, adjoints: list[Slot]) -> list[Tensor]:
         """Carry `adjoints`, in place, back to `state`. Return the derivative by each batch's `example_weight`."""
+        batches = self._runner.prepare(step)
         self._load(state)
         # The update needs the whole gradient first. One graph is alive at a time, and the last is used twice.
         graph: list[Tensor] = []
@@ -72,8 +83,8 @@ class ReversibleRun:
             graph.extend(self._gradient(len(batches) - 1, batches[-1], twice=True))
             yield [part.detach() for part in graph]
 
-        where = f"step {batches[0].step}"
-        direction = self._optimizer.step_back(state, self._total(parts(), where), self._lr(batches), adjoints)
+        where = f"step {step.number}"
+        direction = self._optimizer.step_back(state, self._total(parts(), where), self._lr(state), adjoints)
         scores: list[Tensor] = []
 
         def curvatures() -> Iterator[list[Tensor]]:
@@ -116,10 +127,10 @@ class ReversibleRun:
             "and without fused kernels."
         )
 
-    def _lr(self, batches: Sequence[Batch]) -> float:
-        return self._config.optimizer.lr_at(batches[0].step, self._config.steps)
+    def _lr(self, state: RunState) -> float:
+        return self._config.optimizer.lr_at(state.updates, self._config.steps)
 
-    def _load(self, state: State) -> None:
+    def _load(self, state: RunState) -> None:
         for parameter, slot in zip(self._parameters, state.slots, strict=True):
             parameter.data = slot[0]
 
@@ -133,17 +144,16 @@ class ReversibleRun:
     def _gradient(self, number: int, batch: Batch, *, twice: bool = False) -> list[Tensor]:
         config, device = self._config, self._network.device
         batch["example_weight"] = batch["example_weight"].detach().to(self._parameters[0].dtype).requires_grad_(twice)
-        if self._reference is not None:
-            with torch.no_grad():
-                batch[REFERENCE] = self._reference(batch, config.temperature)
-        with self._computing(training=config.dropout), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            generator = (
-                torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-            )
+        is_on_gpu = device.type == "cuda"
+        generator = torch.cuda.default_generators[device.index] if is_on_gpu else torch.default_generator
+        with (
+            self._computing(training=True),
+            self._runner.dropout_rule(trains=True),
+            torch.random.fork_rng([device] if is_on_gpu else []),
+        ):
             # Every replay of a batch drops the same units.
             generator.manual_seed(hash((config.seed, batch.step, number, self._ranks.rank)) % 2**63)
-            step = StepPass(self._network, self._objective.function(), config.loss.reduction, config.temperature)
-            loss = step.terms(batch)["loss"].sum()
+            loss = self._runner.terms(batch)["loss"].sum()
             return _derivatives([loss], self._parameters, create_graph=twice)
 
     def _total(self, parts: Iterator[list[Tensor]], where: str) -> list[Tensor]:

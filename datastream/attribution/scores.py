@@ -9,16 +9,14 @@ from numpy.typing import NDArray
 
 from datastream.convert.inspect.painting import ATTRIBUTION as CHANNEL_NAME
 from datastream.errors import ConfigError, check_choice
-from datastream.sample.channel import LOSS_WEIGHTS, Channel, merge_channels
+from datastream.sample.channel import LOSS_WEIGHTS, Channel
 from datastream.sample.chunk import Chunk
-from datastream.sample.ids import Numbers
 from datastream.sample.lazy import cached_property
 from datastream.sample.sample import Sample
-from datastream.sample.samples import Samples, SampleSequence
-from datastream.sample.schema import sample_schema
+from datastream.sample.samples import SameRows, Samples, SampleSequence
 from datastream.sample.targets import sample_targets
 from datastream.store.dataset import Dataset
-from datastream.store.mixture import as_samples, index_of
+from datastream.store.mixture import as_samples
 from datastream.store.writer import write_dataset
 
 ATTRIBUTION = Channel(CHANNEL_NAME, "float32")
@@ -48,7 +46,7 @@ class Attribution:
         """For each sample, scores that are lined up with its `tokens` and add up to its own."""
         if self._by_token is None:
             raise ConfigError("only the samples' scores were kept. Pass per_token=True to attribute.")
-        return np.split(self._by_token, index_of(self._data).length.cumsum(dtype=np.int64)[:-1])
+        return np.split(self._by_token, self._data.sample_index.length.cumsum(dtype=np.int64)[:-1])
 
     def save(self, path: str | os.PathLike[str]) -> Dataset:
         """Write the data with the channel `attribution`. Without token scores, a sample's targets share its score."""
@@ -104,19 +102,14 @@ def down_weight(
     return write_dataset(path, _WithChannel(data, LOSS_WEIGHTS, weights))
 
 
-class _WithChannel(SampleSequence):
+class _WithChannel(SameRows):
     """`data`, with a channel that is computed when a chunk is read, so that a copy holds one chunk at a time."""
 
     def __init__(self, data: SampleSequence, channel: Channel, values: _Values) -> None:
-        self._data, self._channel, self._values = data, channel, values
-        self.channels = merge_channels(data.channels, [channel])
-        self.schema = sample_schema(self.channels, [*data.schema.names, channel.name], data.image_processor)
-        self.chunk_starts, self.origin = data.chunk_starts, data.origin
-
-    def scopes(self, indices: Numbers) -> Numbers:
-        return self._data.scopes(indices)
+        super().__init__(data, [channel])
+        self._channel, self._values = channel, values
 
     def chunk(self, number: int) -> Chunk:
-        samples = Samples.from_checked([self._data.verified_chunk(number).batch], self._data.channels)
+        samples = Samples.from_checked([self.base.verified_chunk(number).batch], self.base.channels)
         rows = enumerate(samples, int(self.chunk_starts[number]))
         return samples.with_channel(self._channel, (self._values(*pair) for pair in rows)).chunk(0)

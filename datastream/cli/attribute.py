@@ -8,32 +8,15 @@ import typer
 
 from datastream.cli.terminal import printable, progress_bar
 from datastream.cli.train import takes_train_flags
-from datastream.errors import ConfigError
 
 if TYPE_CHECKING:
     from datastream.train.config import TrainConfig
 
 _LISTED = 5
-_ONLY_FOR_TRAINING: tuple[str, ...] = (
-    "cp",
-    "strategy",
-    "eval_data",
-    "eval_every",
-    "save_every",
-    "publish_every",
-    "tensorboard",
-)
-_ONLY_FOR_TRAINING += (
-    "eval_on_start",
-    "save_dtype",
-    "wandb",
-    "loss.correction",
-    "old_log_probs",
-    "passes",
-    "mini_batches",
-    "bad_rollouts",
-    "old_rollouts",
-    "tls_root",
+_ONLY_FOR_TRAINING = (
+    *("cp", "strategy", "eval_data", "eval_every", "eval_on_start", "save_every", "save_dtype", "publish_every"),
+    *("tensorboard", "wandb", "loss.correction", "loss.distill_coef", "old_log_probs", "passes", "mini_batches"),
+    *("bad_rollouts", "old_rollouts", "tls_root", "reward_key", "queue_timeout", "compile"),
 )
 
 
@@ -64,19 +47,16 @@ def attribute(
     assert config.model is not None
     assert config.out is not None
     data, asked = open_data(config), open_checked(query)
-    if config.reference and not config.loss.kl_coef:
-        raise ConfigError(
-            "a reference model is given, but kl_coef is 0, so nothing would use it. Set kl_coef, or leave it out."
-        )
     import msgspec  # after the quick checks, since torch takes seconds to import
 
     from datastream.attribution import magic
-    from datastream.train import checks
+    from datastream.train import validate
     from datastream.train.modules import models
     from datastream.train.ranks import Ranks
-    from datastream.train.run.loop import process_group
+    from datastream.train.run.loop import objective_of_run, process_group
 
     magic.check_settings(config, eps_root)
+    objective_of_run(config, data)  # refuses a reference that nothing would use
     with process_group(config), progress_bar(counted=False) as bar:
         ranks = Ranks()
         with ranks.together():
@@ -86,9 +66,9 @@ def attribute(
                 warnings.simplefilter("ignore")  # the first rank speaks for all
         tokenizer = models.tokenizer_of(config.model)
         for samples in (data, asked):
-            checks.check_tokenizer(samples, tokenizer)
+            validate.check_tokenizer(samples, tokenizer)
         if config.reference:
-            checks.check_same_vocabulary(tokenizer, models.tokenizer_of(config.reference))
+            validate.check_same_vocabulary(tokenizer, models.tokenizer_of(config.reference))
         task = bar.add_task("attributing", total=1, visible=ranks.is_first)
         result = magic.attribute(
             models.load_model(config.model),

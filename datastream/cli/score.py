@@ -24,7 +24,9 @@ def score(
     ] = None,
     temperature: Annotated[float, Option(help="Divides the logits.")] = 1.0,
     max_tokens: Annotated[int | None, Option(help="The most tokens in one forward pass.")] = None,
-    bf16: Annotated[bool, Option("--bf16", help="Compute in bfloat16.")] = False,
+    bf16: Annotated[
+        bool | None, Option("--bf16/--no-bf16", help="Compute in bfloat16.  [default: if the GPU can]")
+    ] = None,
     device: Annotated[str | None, Option(help="A torch device.  [default: cuda if there is one, else cpu]")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
@@ -55,5 +57,6 @@ def score(
     loss = scored.loss_sum / scored.targets
     result = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "targets": scored.targets}
     lines = ["Loss {loss:.4f} and perplexity {perplexity:.2f}, over {targets:,} trained tokens.".format_map(result)]
-    lines += [f"Wrote {out}, with {' and '.join(each.name for each in added)}."] * (out is not None)
+    if out is not None:
+        lines.append(f"Wrote {out}, with {' and '.join(each.name for each in added)}.")
     print(json.dumps(result) if as_json else printable("\n".join(lines)))

@@ -15,6 +15,7 @@ from datastream.errors import ConfigError
 
 if TYPE_CHECKING:
     from datastream.train.config import TrainConfig
+    from datastream.train.run.loop import TrainingRun
 
 # The key in the config file, its flag, its type and its help. The defaults are those of TrainConfig.
 _FLAGS: list[tuple[str, str, Any, str]] = [
@@ -61,13 +62,31 @@ _FLAGS: list[tuple[str, str, Any, str]] = [
         "With several datasets, each one's share. Give it once for each, in their order.  [default: by size]",
     ),
     (
+        "mixed_templates",
+        "--mixed-templates/--no-mixed-templates",
+        bool,
+        "Mix datasets although their chat templates differ. The model is saved with the first one's.",
+    ),
+    (
         "loss.name",
         "--loss",
         str,
         "SFT: cross_entropy. Preferences: dpo, simpo, kto. RL: ppo (also for GRPO), gspo, cispo, importance_sampling, "
         "rltt. Distillation: distillation, topk_distillation. Your own: module:function.  [default: cross_entropy]",
     ),
-    ("loss.beta", "--beta", float, "The beta of dpo, simpo and kto.  [default: 0.1]"),
+    ("loss.beta", "--beta", float, "The beta of dpo, simpo and kto.  [default: 0.1, and 2 for simpo]"),
+    (
+        "loss.distill_coef",
+        "--distill-coef",
+        float,
+        "In RL, add this times the teacher's lead in log-prob to each token's advantage.  [default: 0]",
+    ),
+    (
+        "loss.ignore",
+        "--ignore-channel",
+        list[str],
+        "Train although the loss does not read this channel, such as advantages. Can be repeated.",
+    ),
     ("loss.entropy_coef", "--entropy-coef", float, "The weight of an entropy bonus.  [default: 0]"),
     (
         "loss.correction",
@@ -125,13 +144,19 @@ _FLAGS: list[tuple[str, str, Any, str]] = [
     ),
     ("lora.start_from", "--lora-from", str, "A saved LoRA adapter to go on training."),
     ("freeze_vision", "--freeze-vision/--no-freeze-vision", bool, "Do not train a vision model's image encoder."),
-    ("precision.autocast", "--bf16/--no-bf16", bool, "Compute in bfloat16, on float32 weights."),
+    (
+        "precision.autocast",
+        "--bf16/--no-bf16",
+        bool,
+        "Compute in bfloat16, on float32 weights.  [default: if the GPU can]",
+    ),
     (
         "activation_checkpointing.apply_to",
         "--activation-checkpointing/--no-activation-checkpointing",
         bool,
         "Save memory by computing each layer again in the backward pass.",
     ),
+    ("compile", "--compile/--no-compile", bool, "Compile each decoder layer and the head, with torch.compile."),
     (
         "backend",
         "--backend",
@@ -160,7 +185,7 @@ _FLAGS: list[tuple[str, str, Any, str]] = [
         Literal["float32", "bfloat16", "float16"],
         "The dtype of the saved model, and of the weights in DIR/weights.  [default: float32]",
     ),
-    ("save_every", "--save-every", int, "Steps between checkpoints.  [default: no checkpoints]"),
+    ("save_every", "--save-every", int, "Steps between checkpoints.  [default: only when the run has to stop]"),
     (
         "publish_every",
         "--publish-every",
@@ -175,6 +200,8 @@ _FLAGS: list[tuple[str, str, Any, str]] = [
         Literal["error", "skip"],
         "What to do if a rollout from the queue cannot be trained. skip leaves out its group.  [default: error]",
     ),
+    ("reward_key", "--reward-key", str, "If rewards are dictionaries, the entry to train on."),
+    ("queue_timeout", "--queue-timeout", float, "Seconds to wait for a queue's step or server.  [default: 600]"),
     (
         "old_rollouts",
         "--old-rollouts",
@@ -203,7 +230,13 @@ _SHOWN = (
     "eval_accuracy",
 )
 _METAVARS = {"model": "NAME", "out": "DIR", "loss.name": "NAME", "reference": "NAME", "eval_data": "DATA"}
-_METAVARS |= {"lora.tokens": "TOKEN", "lora.start_from": "ADAPTER", "wandb": "PROJECT"}
+_METAVARS |= {
+    "lora.tokens": "TOKEN",
+    "lora.start_from": "ADAPTER",
+    "loss.ignore": "NAME",
+    "reward_key": "KEY",
+    "wandb": "PROJECT",
+}
 _LAYERS: dict[Any, Any] = {True: "all", False: (), None: None}
 
 
@@ -229,9 +262,11 @@ def takes_train_flags(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..
 
             given = {key: arguments.pop(name) for key, name in names.items()}
             given["activation_checkpointing.apply_to"] = _LAYERS[given.get("activation_checkpointing.apply_to")]
-            config = read_config(given.pop("config"), {key: value for key, value in given.items() if value != []})
-            for key in (key for key in ("model", "out") if not getattr(config, key)):
-                raise ConfigError(f"--{key} is missing. Give it, or set {key} in the config file.")
+            file, resume = given.pop("config"), arguments.get("resume", False)
+            config = read_config(file, {key: value for key, value in given.items() if value != []}, resume)
+            for key in ("model", "out"):
+                if not getattr(config, key):
+                    raise ConfigError(f"--{key} is missing. Give it, or set {key} in the config file.")
             command(config, **arguments)
 
         keyword = inspect.Parameter.KEYWORD_ONLY
@@ -248,40 +283,56 @@ def takes_train_flags(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..
 def train(
     config: "TrainConfig",
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the newest checkpoint in DIR, if any.")] = False,
+    allow_changes: Annotated[
+        bool, typer.Option("--allow-changes", help="Resume although a model or a setting is not as it was.")
+    ] = False,
 ) -> None:
     """Train a transformers model, with SFT, preferences or RL. For several GPUs: torchrun -m datastream train ..."""
     from datastream.train.run.data import open_data, queue_url
 
-    data = None if queue_url(config) else open_data(config)
+    data = None if queue_url(config) else open_data(config, resume)
     from datastream.stream.parallel import world  # after the quick checks, since torch takes seconds to import
-    from datastream.train.run.loop import Run, process_group
+    from datastream.train.run.loop import StoppedError, TrainingRun, process_group
 
     with process_group(config):
-        if world()[0] != 0:
+        is_first = world()[0] == 0
+        if not is_first:
             warnings.simplefilter("ignore")  # the first rank speaks for all
-        run = Run(config, data, resume)
-        with run.started():
-            if world()[0] != 0:
-                for _ in run.train():
-                    pass
-                return
-            print(printable("\n".join(run.describe())), file=sys.stderr)
-            if resume:
-                print(f"resuming at step {run.step}" if run.step else "no checkpoint: starting anew", file=sys.stderr)
-            with progress_bar() as progress:
-                for metrics in progress.track(run.train(), run.steps, run.step, description="steps"):
-                    print(_describe(metrics), file=sys.stderr)
-    print(printable(f"Trained for {run.steps:,} steps. The model is in {run.folder.model}."))
+        run = TrainingRun(config, data, resume, allow_changes)
+        try:
+            with run.started():
+                if is_first:
+                    _show(run, resume)
+                else:
+                    for _ in run.train():
+                        pass
+        except StoppedError as error:
+            if is_first:
+                print(error, file=sys.stderr)
+            raise SystemExit(128 + error.signal_number) from None
+        finally:
+            if is_first and run.saved_at_stop:
+                print(printable(f"saved a checkpoint in {run.saved_at_stop}"), file=sys.stderr)
+    if is_first:
+        print(printable(f"Trained for {run.steps:,} steps. The model is in {run.folder.model}."))
+
+
+def _show(run: "TrainingRun", resume: bool) -> None:
+    print(printable("\n".join(run.describe())), file=sys.stderr)
+    if resume:
+        print(f"resuming at step {run.step}" if run.step else "no checkpoint: starting anew", file=sys.stderr)
+    with progress_bar() as progress:
+        for metrics in progress.track(run.train(), run.steps, run.step, description="steps"):
+            print(_describe(metrics), file=sys.stderr)
 
 
 def _describe(metrics: dict[str, Any]) -> str:
-    line = "loss {loss:<8.4f} grad_norm {grad_norm:<8.3g} lr {lr:<9.2e} {seconds:.1f} s"
-    line = (
-        "skipped: it has no trained token, or only zero advantages" if metrics["skipped"] else line.format_map(metrics)
-    )
-    if not metrics["skipped"] and metrics["tokens_computed"] < metrics["tokens"]:
-        line += "  computed {tokens_computed:,} of {tokens:,} tokens".format_map(metrics)
-    shown = [
-        name for name, value in metrics.items() if {name, name.partition("/")[0]} & {*_SHOWN} and value is not None
-    ]
-    return printable(f"step {metrics['step']:<5} {line}" + "".join(f"  {name} {metrics[name]:.4f}" for name in shown))
+    line = "skipped: it has no trained token, or only zero advantages"
+    if not metrics["skipped"]:
+        line = "loss {loss:<8.4f} grad_norm {grad_norm:<8.3g} lr {lr:<9.2e} {seconds:.1f} s".format_map(metrics)
+        if metrics["tokens_computed"] < metrics["tokens"]:
+            line += "  computed {tokens_computed:,} of {tokens:,} tokens".format_map(metrics)
+    for name, value in metrics.items():
+        if value is not None and (name in _SHOWN or name.partition("/")[0] in _SHOWN):
+            line += f"  {name} {value:.4f}"
+    return printable(f"step {metrics['step']:<5} {line}")

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from datastream.errors import ConfigError, check_choice
 
-Reduction = Literal["mean", "sum", "sum_of_means"]
+LabelReduction = Literal["mean", "sum", "sum_of_means"]
+_SLICED = "sum_of_means needs whole samples, but context parallelism splits them. Use batch.token_weights()."
 _Arguments = ParamSpec("_Arguments")
 
 
@@ -69,13 +70,14 @@ def weighted_causal_lm_ce(
     loss_weights: Tensor | None = None,
     shift_labels: Tensor | None = None,
     num_items_in_batch: Tensor | int | None = None,
+    step_targets: Tensor | None = None,
     ignore_index: int = -100,
-    reduction: Reduction = "mean",
+    reduction: LabelReduction = "mean",
     **unused: Any,
 ) -> Tensor:
     """Return the weighted cross-entropy of one batch. With no target it is a zero that is attached to the graph.
 
-    For a step that is split over micro-batches or ranks, use `per_token_ce` with `Batch.token_weights`.
+    Called with `**batch`, it gives the batch's term of its step's loss, so those of the micro-batches add up to it.
 
     Args:
         logits: `[B, T, vocabulary]`.
@@ -83,12 +85,13 @@ def weighted_causal_lm_ce(
         example_weight: `[B]`, or `[B, T]` and lined up with the labels.
         loss_weights: The same shapes. The two are multiplied.
         shift_labels: What the logits at each position predict. If given, nothing is shifted and `labels` is unused.
-        num_items_in_batch: The denominator of `"mean"`, in place of this batch's count of targets.
+        num_items_in_batch: The denominator of `"mean"`.
+        step_targets: The same, where that is not given. Without either, it is the count of targets in `labels`.
         reduction: `"mean"` divides by the count of targets, whatever their weights. `"sum_of_means"` divides each
             sample's sum by its own count. `"sum"` divides by nothing.
         unused: The rest of a batch. Only `"sum_of_means"` looks in it, for the boundaries of packed samples.
     """
-    check_choice("reduction", reduction, get_args(Reduction))
+    check_choice("reduction", reduction, get_args(LabelReduction))
     losses = per_token_ce(logits, labels, shift_labels=shift_labels, ignore_index=ignore_index)
     for name, weights in (("example_weight", example_weight), ("loss_weights", loss_weights)):
         if weights is not None:
@@ -97,10 +100,12 @@ def weighted_causal_lm_ce(
         return losses.sum()
     is_target = _predicted_labels(logits, labels, shift_labels, ignore_index) != ignore_index
     if reduction == "mean":
-        count = is_target.sum() if num_items_in_batch is None else num_items_in_batch
+        count = next(each for each in (num_items_in_batch, step_targets, is_target.sum()) if each is not None)
         return losses.sum() / torch.as_tensor(count, device=losses.device).clamp(min=1)
     is_target = is_target if shift_labels is not None else is_target.roll(1, dims=1)
     bounds = next((unused[key] for key in ("cu_seqlens_padded", "cu_seq_lens_q") if key in unused), None)
+    if bounds is None and isinstance(unused.get("use_cache"), Tensor):  # padded rows have it only when sliced
+        raise ConfigError(_SLICED)
     return (losses / _targets_in_own_sample(is_target, bounds).clamp(min=1)).sum()
 
 
@@ -118,8 +123,6 @@ def _targets_in_own_sample(is_target: Tensor, bounds: Tensor | None) -> Tensor:
         return is_target.sum(dim=1, keepdim=True)
     bounds = bounds.to(is_target.device, torch.int64)
     if bounds[-1] != is_target.numel():
-        raise ConfigError(
-            "sum_of_means needs whole samples, but context parallelism splits them. Use batch.token_weights()."
-        )
+        raise ConfigError(_SLICED)
     counts = functional.pad(is_target.flatten().cumsum(0), (1, 0))[bounds].diff()
     return counts.repeat_interleave(bounds.diff()).view_as(is_target)

@@ -9,12 +9,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from datastream.errors import ConfigError
+from datastream.losses.objective import Objective
 from datastream.rollout.groups import grouping_of
 from datastream.sample.channel import Channel
 from datastream.sample.sample import Sample
 from datastream.sample.samples import Samples
 from datastream.sample.targets import sample_targets
 from datastream.sample.values import naming_sample
+from datastream.settings import LossConfig, Reduction
 from datastream.stream.batch import Batch
 
 RETURNS = Channel("returns", "float32")
@@ -25,9 +27,13 @@ def value_loss(values: Tensor, batch: Batch, clip: float = 0.2) -> Tensor:
     """Half the squared error to `returns`, or that of the value clipped to `old_values` +- `clip` if it is larger."""
     returns, old = batch.require(RETURNS.name), batch.require(OLD_VALUES.name)
     clipped = values.clamp(old - clip, old + clip)
-    return (
-        torch.maximum((values - returns).square(), (clipped - returns).square()).where(batch["loss_mask"] != 0, 0) / 2
-    )
+    errors = torch.maximum((values - returns).square(), (clipped - returns).square())
+    return errors.where(batch["loss_mask"] != 0, 0) / 2
+
+
+def critic_objective(clip: float, reduction: Reduction) -> Objective:
+    needs, config = ((RETURNS.name,), (OLD_VALUES.name,)), LossConfig(name="value_loss", reduction=reduction)
+    return Objective(function=value_loss, needs=needs, settings={"clip": clip}, config=config)
 
 
 def gae(

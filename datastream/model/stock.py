@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from datastream.errors import ConfigError
+from datastream.model.guards import watch_own_loop
 from datastream.model.probe import MODEL_ERRORS, agree, on_trial, probe, rounding
 from datastream.model.traits import mixing_problem, rotary_problem, text_config, without_adapters
 from datastream.model.vision import check_reads
@@ -30,10 +31,12 @@ def check_stock_forward(model: Any, batch: Batch) -> None:
                 "the data has images, and in a model's own forward pass a rank that gets none would skip the vision "
                 "tower, while the others wait for it. Use datastream.LogProbModel, which keeps the ranks in step."
             )
-    verdicts, key = _VERDICTS.setdefault(model, {}), (batch.layout, text_config(model)._attn_implementation)
+    verdicts = _VERDICTS.setdefault(model, {})
+    key = batch.layout, text_config(model)._attn_implementation
     if key not in verdicts:
         verdicts[key] = (mixing_problem(model) if batch.layout == "packed" else None) or _tried(model, batch.layout)
-    problem, instead = verdicts[key], 'layout="padded", or ' * (batch.layout == "packed")
+    problem = verdicts[key]
+    instead = 'layout="padded", or ' if batch.layout == "packed" else ""
     if problem is None:
         problem, instead = rotary_problem(model, batch.lengths), "a lower max_length, or "
     if problem is not None:
@@ -41,6 +44,7 @@ def check_stock_forward(model: Any, batch: Batch) -> None:
             f"the samples of a {batch.layout} batch would affect each other in a {type(model).__name__}: {problem}. "
             f"Use {instead}datastream.LogProbModel, which is exact in every layout."
         )
+    watch_own_loop(model, batch)
 
 
 def _tried(model: Any, layout: Layout) -> str | None:
@@ -59,7 +63,7 @@ def _tried(model: Any, layout: Layout) -> str | None:
                 "token."
             )
         try:
-            together, beside_other = (outputs(**each.model_inputs())[is_token] for each in (batch, other))
+            together, beside_other = (outputs(**each.unchecked_inputs())[is_token] for each in (batch, other))
         except MODEL_ERRORS as error:
             return f"it does not take such a batch ({type(error).__name__}: {error})"
     # The same shapes round in the same way, so the second comparison sees a leak that is too faint for the first.

@@ -1,5 +1,6 @@
 """Which samples form each step."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
@@ -115,6 +116,11 @@ class PlannedStep(NamedTuple):
         columns = self.samples[chosen], self.lengths[chosen], self.units[chosen], self.rollouts[chosen]
         return PlannedStep(self.epoch, *columns, self.prefixes and self.prefixes.among(chosen))
 
+    def alone(self) -> "PlannedStep":
+        """Return these samples as a step of their own, in data that has no others."""
+        units, rollouts = (np.unique(owners, return_inverse=True)[1] for owners in (self.units, self.rollouts))
+        return PlannedStep(self.epoch, np.arange(len(self.samples)), self.lengths, units, rollouts)
+
 
 Step = PlannedStep
 
@@ -124,6 +130,7 @@ class Planner:
 
     Args:
         leader: Names the unit that each sample is shuffled with, if that is not its rollout or group.
+        drops_rollouts: Whether an overlong sample that is dropped takes the rest of its rollout with it.
     """
 
     def __init__(
@@ -133,25 +140,40 @@ class Planner:
         options: PlanOptions,
         cut: Cut | None = None,
         leader: NDArray[np.int64] | None = None,
+        drops_rollouts: bool = True,
     ) -> None:
         if len(index.length) > MAX_SAMPLES:
             raise ConfigError(f"the data has {len(index.length)} samples, but a stream takes at most {MAX_SAMPLES}.")
-        self.index, self.options = index, options
+        self.index, self.options, self._sources = index, options, sources
         longest = int(index.length.max(initial=1))
         self.max_length = options.max_length or longest
         self.longest = min(longest, self.max_length)
         self._units_are_rollouts = leader is None and not options.keep_groups
         if leader is None:
             leader = index.group if options.keep_groups else index.rollout
-        kept, self.overlong = self._apply_max_length(leader)
+        kept, self.overlong = self._apply_max_length(leader, drops_rollouts)
         self._cut_lengths = self._checked_cut(cut) if cut and self.overlong.truncated else None
         self.units = Units(kept, leader, index.rollout)
-        self.schedule = Schedule(self._order(sources), options, self._checked_unit_tokens())
+        self.schedule = Schedule(self._order(), options, self._checked_unit_tokens())
 
-    def _apply_max_length(self, leader: NDArray[np.int64]) -> tuple[NDArray[np.bool_], OverlongCounts]:
+    def in_pass(self, number: int) -> "Planner":
+        """Return the plan of a later pass over shuffled data. It has as many steps, in an order of its own."""
+        later, salt = copy.copy(self), f"/pass {number}"
+        if self.schedule.has_fixed_length:
+            later.schedule = Schedule(self._order(salt), self.options, None)
+        else:  # other neighbours would give another count of steps, and a framework asks for that only once
+            shards = max(len(starts) - 1 for starts in self._sources.shard_starts)
+            windows = -(-shards // self.options.shuffle_window)
+            later.schedule = self.schedule.with_shuffled_steps(f"{self.options.seed}{salt}", windows)
+        return later
+
+    def _apply_max_length(
+        self, leader: NDArray[np.int64], drops_rollouts: bool
+    ) -> tuple[NDArray[np.bool_], OverlongCounts]:
         index, limit = self.index, self.max_length
         kept = index.length <= limit
         overlong = np.flatnonzero(~kept)
+        self.overlong_samples = len(overlong)
         if len(overlong) == 0:
             return kept, OverlongCounts(0, 0, 0)
         if self.options.overlong == "error":
@@ -163,7 +185,7 @@ class Planner:
         if self.options.overlong == "truncate":
             emptied = (index.targets[overlong] > 0) & (index.first_target[overlong] >= limit)
             return np.ones_like(kept), OverlongCounts(0, len(overlong), int(emptied.sum()))
-        if self.options.keep_groups:  # half of a preference pair is of no use
+        if self.options.keep_groups or drops_rollouts:  # a reward is for the whole of an answer, or of a pair
             kept = ~np.isin(leader, leader[overlong])
         if not kept.any():
             raise ConfigError(f"max_length is {limit}, which drops all {len(kept)} samples. Raise it.")
@@ -196,10 +218,10 @@ class Planner:
             )
         return tokens
 
-    def _order(self, sources: Sources) -> Order:
-        options, orders = self.options, []
+    def _order(self, salt: str = "") -> Order:
+        options, sources, orders = self.options, self._sources, []
         for number, starts in enumerate(sources.shard_starts):
-            seed = f"{options.seed}/{number}" if options.shuffle else None
+            seed = f"{options.seed}/{number}{salt}" if options.shuffle else None
             orders.append(
                 SourceOrder(self.units.leaders.searchsorted(starts.astype(np.int32)), options.shuffle_window, seed)
             )
@@ -227,9 +249,12 @@ class Planner:
             epoch, samples, np.minimum(lengths.take(samples), self.max_length, dtype=np.int64), places, rollouts
         )
 
-    def filtered(self, step: PlannedStep) -> PlannedStep:
+    def filtered(self, step: PlannedStep, whole_rollouts: bool = False) -> PlannedStep:
         """Return the part of a step that passes the zero-advantage filter."""
         if not self.options.filter_zero_advantages:
             return step
         has_signal = self.index.zero_advantages[step.samples] == 0
-        return step.take(np.isin(step.units, step.units[has_signal]) if self.options.keep_groups else has_signal)
+        if not self.options.keep_groups and not whole_rollouts:
+            return step.take(has_signal)
+        owners = step.units if self.options.keep_groups else step.rollouts
+        return step.take(np.isin(owners, owners[has_signal]))

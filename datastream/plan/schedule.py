@@ -1,5 +1,6 @@
 """Cutting epochs into steps."""
 
+import copy
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from datastream.errors import ConfigError
 from datastream.plan.options import PlanOptions
 from datastream.plan.order import Order, SourceOrder
+from datastream.plan.shuffle import shuffled_in_windows
 
 _BLOCK = 1 << 16  # keeps running totals in the processor's cache
 
@@ -28,9 +30,21 @@ class Schedule:
         self._order, self._options, self._unit_tokens = order, options, unit_tokens
         self._epoch_starts = [0]
         self._cached: tuple[int, NDArray[np.int32], Sequence[int]] | None = None
+        self._step_shuffle: tuple[str, int] | None = None
         self._steps_in_each_epoch = None
         if isinstance(order, SourceOrder) and unit_tokens is None:
             self._steps_in_each_epoch = self._steps_in(0)
+
+    @property
+    def has_fixed_length(self) -> bool:
+        """Whether an epoch has as many steps in any order."""
+        return self._unit_tokens is None and self._order.size_of(0) is not None
+
+    def with_shuffled_steps(self, seed: str, windows: int) -> "Schedule":
+        """Return the same steps in another order. Each stays in its window, which so needs no other shards."""
+        shuffled = copy.copy(self)
+        shuffled._step_shuffle, shuffled._cached = (seed, windows), None
+        return shuffled
 
     def steps_before(self, epoch: int) -> int:
         if self._steps_in_each_epoch is not None:
@@ -79,6 +93,9 @@ class Schedule:
             units = self._order.epoch(number)
             by_tokens = self._unit_tokens
             cuts = self._cuts_by_count(len(units)) if by_tokens is None else self._cuts_by_tokens(by_tokens, units)
+            if self._step_shuffle and len(cuts) > 2:
+                seed, windows = self._step_shuffle
+                units, cuts = _shuffle_steps(units, cuts, f"{seed}/{number}", windows)
             cached = self._cached = number, units, cuts
         return cached[1:]
 
@@ -110,3 +127,11 @@ class Schedule:
                 "Make the step smaller, or keep the short step."
             )
         return len(cuts) - 1
+
+
+def _shuffle_steps(
+    units: NDArray[np.int32], cuts: Sequence[int], seed: str, windows: int
+) -> tuple[NDArray[np.int32], Sequence[int]]:
+    window_starts = np.linspace(0, len(cuts) - 1, windows + 1).astype(np.int64)
+    steps = [units[cuts[step] : cuts[step + 1]] for step in shuffled_in_windows(window_starts, 1, seed).tolist()]
+    return np.concatenate(steps), np.cumsum([0, *map(len, steps)]).tolist()

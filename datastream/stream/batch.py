@@ -1,30 +1,52 @@
 """A batch: tensors by name, and the arithmetic that makes a split step's gradient equal a plain loop's."""
 
 import dataclasses
-import warnings
+import weakref
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from typing import Any, Literal, get_args
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from datastream.errors import ConfigError, DatastreamWarning, SampleError, check_choice
+from datastream.errors import ConfigError, SampleError, check_choice
 from datastream.plan.geometry import Layout
 from datastream.sample.channel import LOSS_MASK, LOSS_WEIGHTS
 from datastream.sample.samples import Samples
+from datastream.settings import Reduction
 from datastream.stream.batch_plan import BatchPlan, Unit
 from datastream.stream.counts import Totals
-from datastream.stream.coupling import unit_sums
+from datastream.stream.coupling import join_plans, unit_sums
 from datastream.stream.parallel import Parallel
 from datastream.stream.pixels import IMAGE_KEY
-from datastream.stream.source import Source
 from datastream.stream.tree import Tree
+from datastream.stream.upload import upload
 
-Reduction = Literal["token_mean", "rollout_mean", "sum"]
+if TYPE_CHECKING:
+    from datastream.stream.building.builder import Builder
+
 # A tensor that is cheap to derive, and that many loops never read, is held as the function that makes it.
 Entry = Tensor | Callable[[], NDArray[Any]]
+CALL_KEYS = ("step_targets", "use_cache")
+"""The keys that are there for a function which is called with `**batch`."""
+# A batch from a worker finds its builder here, so it need not carry the data through the pipe.
+LIVE_BUILDERS: "weakref.WeakValueDictionary[str, Builder]" = weakref.WeakValueDictionary()
+
+
+class _Tripwire(Tensor):
+    """The `use_cache` of a batch that a model would misread. A transformers model asks for its truth at once."""
+
+    def __bool__(self) -> NoReturn:
+        raise ConfigError(
+            "model(**batch) would let the samples of a packed batch or a tree attend to each other, and would see only "
+            "part of a sample under context parallelism. Call datastream.LogProbModel(model)(batch), or "
+            "model(**batch.model_inputs(model))."
+        )
+
+
+_TRIPWIRE = torch.zeros((), dtype=torch.bool).as_subclass(_Tripwire)
 
 
 # Mutable, because a DataLoader turns any other mapping into a plain dict.
@@ -32,9 +54,14 @@ class Batch(MutableMapping[str, Tensor]):
     """One rank's part of a step, as a mapping from names to tensors. docs/streaming.md lists the keys."""
 
     def __init__(
-        self, entries: dict[str, Entry], plan: BatchPlan, source: Source | None, cpu_mask: Tensor | None = None
+        self, entries: dict[str, Entry], plan: BatchPlan, builder: "Builder | None", cpu_mask: Tensor | None = None
     ) -> None:
-        self._entries, self.plan, self._source, self._last_cpu_mask = entries, plan, source, cpu_mask
+        self._entries, self.plan, self._last_cpu_mask = entries, plan, cpu_mask
+        self.builder = builder
+        """What made it, and can read its samples. None in a process that the stream is not in."""
+        entries.setdefault("step_targets", partial(_step_targets, plan))
+        if plan.geometry.layout != "padded" or plan.parallel.cp_size > 1:
+            entries.setdefault("use_cache", _TRIPWIRE)
 
     def __getitem__(self, key: str) -> Tensor:
         entry = self._entries[key]
@@ -61,28 +88,32 @@ class Batch(MutableMapping[str, Tensor]):
         return f"<Batch of step {self.step}: {', '.join(f'{k} {list(v.shape)}' for k, v in self.items())}>"
 
     def __copy__(self) -> "Batch":
-        return Batch(dict(self._entries), self.plan, self._source, self._last_cpu_mask)
+        return Batch(dict(self._entries), self.plan, self.builder, self._last_cpu_mask)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (dict(self), self.plan)
+        return _unpickle, (self.own_tensors(), self.plan)
+
+    def own_tensors(self) -> dict[str, Tensor]:
+        """Return the tensors that its plan does not give."""
+        return {key: self[key] for key in self._entries if key not in CALL_KEYS}
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         entries: dict[str, Entry] = {key: function(value) for key, value in self.items()}
-        return Batch(entries, self.plan, self._source, self._cpu_mask())
+        return Batch(entries, self.plan, self.builder, self._cpu_mask())
 
-    def _without_tree(self) -> "Batch":
+    def without_tree(self) -> "Batch":
         """Return a tree as the packed batch that it also is, and any other batch as it is."""
         if self.plan.nodes is None:
             return self
         plan = self.plan._replace(nodes=None, geometry=dataclasses.replace(self.plan.geometry, layout="packed"))
         entries = {key: entry for key, entry in self._entries.items() if not key.startswith("tree.")}
-        return Batch(entries, plan, self._source, self._last_cpu_mask)
+        return Batch(entries, plan, self.builder, self._last_cpu_mask)
 
-    def _with(self, **channels: Tensor) -> "Batch":
-        """Return a copy in which every sample sets these channels."""
-        unset = {name: place for name, place in self.plan.records.unset.items() if name not in channels}
+    def with_channels(self, **channels: Tensor) -> "Batch":
+        """Return a copy in which every sample sets these `[n, T]` channels."""
+        unset = {name: lacks for name, lacks in self.plan.records.unset.items() if name not in channels}
         plan = self.plan._replace(records=self.plan.records._replace(unset=unset))
-        return Batch({**self._entries, **channels}, plan, self._source, self._last_cpu_mask)
+        return Batch({**self._entries, **channels}, plan, self.builder, self._last_cpu_mask)
 
     def _cpu_mask(self) -> Tensor | None:
         mask = self.get(LOSS_MASK.name)
@@ -92,8 +123,16 @@ class Batch(MutableMapping[str, Tensor]):
         """Return the batch on a device. Dtypes stay as they are."""
         return self._map(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
 
+    def uploaded(self, device: torch.device) -> "Batch":
+        """Return the batch on a device, without waiting for the device's earlier work."""
+        return self._map(lambda tensor: upload(tensor, device) if tensor.is_cpu else tensor.to(device))
+
     def pin_memory(self) -> "Batch":
         return self._map(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.values())).device
 
     @property
     def step(self) -> int:
@@ -111,16 +150,16 @@ class Batch(MutableMapping[str, Tensor]):
     @property
     def kept_targets(self) -> int:
         """The targets in the step's batches on all ranks, which leaves out those that the filter took."""
-        return self.plan.step_counts.counts.kept_targets
+        return self.plan.counts.kept_targets
 
     @property
     def totals(self) -> Totals:
-        return self.plan.step_counts.counts.totals
+        return self.plan.counts.totals
 
     @property
     def loss_scale(self) -> int:
         """What to multiply the loss by under DDP or FSDP, which average gradients that should be summed."""
-        return self.plan.parallel.dp_size * self.plan.parallel.cp_size
+        return self.plan.parallel.size
 
     @property
     def layout(self) -> Layout:
@@ -174,7 +213,7 @@ class Batch(MutableMapping[str, Tensor]):
     @property
     def samples(self) -> Samples:
         """The batch's samples, whole and with their records, in the order of `indices`. They are read on each use."""
-        return self._live_source().samples.take(self.plan.indices)
+        return self.live_builder().source.samples.take(self.plan.places)
 
     @property
     def sample_index(self) -> Tensor:
@@ -182,28 +221,22 @@ class Batch(MutableMapping[str, Tensor]):
         return self._spread(self.plan.indices, -1)
 
     def _spread(self, per_sample: NDArray[Any], on_padding: float) -> Tensor:
-        return torch.from_numpy(np.append(per_sample, on_padding)[self.plan.sample_places()]).to(self._device)
+        return upload(np.append(per_sample, on_padding)[self.plan.sample_places()], self.device)
 
-    @property
-    def _device(self) -> torch.device:
-        return next(iter(self.values())).device
-
-    def _live_source(self) -> Source:
-        if self._source is None:
+    def live_builder(self) -> "Builder":
+        if self.builder is None:
             raise ConfigError(
                 "this batch was sent to another process, which cannot reach its dataset. "
                 "Read data.take(batch.indices) instead."
             )
-        return self._source
+        return self.builder
 
     def require(self, channel: str) -> Tensor:
         """Return a channel for a loss. A sample that has targets but no value for the channel is refused."""
         if channel not in self:
             raise SampleError(f"the loss needs the channel {channel}, but no sample sets it.")
-        if (place := self.plan.records.unset.get(channel)) is not None:
-            raise SampleError(
-                f"sample {self.plan.indices[place]}: {channel} is unset, but the loss needs it. Set it in every sample."
-            )
+        if channel in self.plan.records.unset:
+            raise unset_channel(int(self.plan.indices[self.plan.records.unset[channel].argmax()]), channel)
         return self[channel]
 
     def token_weights(self, reduction: Reduction = "token_mean") -> Tensor:
@@ -221,7 +254,7 @@ class Batch(MutableMapping[str, Tensor]):
         if reduction == "token_mean":
             return weights / max(self.totals.targets, 1)
         if reduction == "rollout_mean":
-            targets = self.plan.step_counts.counts.rollout_targets[self.plan.rollouts]
+            targets = self.plan.counts.rollout_targets[self.plan.rollouts]
             return weights / self._spread(np.maximum(targets * self.totals.rollouts, 1), 1)
         return weights
 
@@ -233,26 +266,19 @@ class Batch(MutableMapping[str, Tensor]):
                 the unit is in another batch, the loss must declare it, and run under `step_backward`.
         """
         check_choice("over", over, get_args(Unit))
-        return unit_sums(self._own_sums(values), self.plan, over)
+        return unit_sums(self.partial_sums(values), self.plan, over)
 
     def to_tokens(self, per_sample: Tensor) -> Tensor:
         """Give each position its sample's value, and padding 0: `[samples, ...]` to `[n, T, ...]`, differentiably."""
-        if per_sample.shape[:1] != (count := len(self.plan.indices),):
+        count = len(self.plan.indices)
+        if per_sample.shape[:1] != (count,):
             raise ConfigError(f"values have shape {list(per_sample.shape)}, but the batch has {count} samples.")
-        places = torch.from_numpy(self.plan.sample_places()).to(per_sample.device)
+        places = upload(self.plan.sample_places(), per_sample.device)
         return torch.cat([per_sample, per_sample.new_zeros(1, *per_sample.shape[1:])])[places]
 
-    def sum_by_sample(self, values: Tensor) -> Tensor:
-        """Sum `[n, T, ...]` values over each sample's positions on this rank, differentiably. Padding is left out."""
-        if self.plan.parallel.cp_size > 1:
-            message = (
-                "under context parallelism, sum_by_sample sums only this rank's part of each sample. Use sample_sums."
-            )
-            warnings.warn(message, DatastreamWarning, stacklevel=2)
-        return self._own_sums(values)
-
-    def _own_sums(self, values: Tensor) -> Tensor:
-        places = torch.from_numpy(self.plan.sample_places()).to(values.device)
+    def partial_sums(self, values: Tensor) -> Tensor:
+        """Return this context rank's terms of `sample_sums`."""
+        places = upload(self.plan.sample_places(), values.device)
         if values.shape[:2] != places.shape:
             raise ConfigError(f"values have shape {list(values.shape)}, but the batch has {list(places.shape)}.")
         sums = values.new_zeros(len(self.plan.indices) + 1, *values.shape[2:])
@@ -265,14 +291,15 @@ class Batch(MutableMapping[str, Tensor]):
         expected = [(plan.placement.rows, len(held)) for held in columns]
         if [part.shape[:2] for part in parts] != expected:
             raise ConfigError(f"unslice needs parts of shapes {expected}, but got {[tuple(p.shape) for p in parts]}.")
-        order = torch.cat(columns).argsort().to(parts[0].device)
+        order = upload(torch.cat(columns).argsort(), parts[0].device)
         return torch.cat(list(parts), dim=1).index_select(1, order)
 
     def model_inputs(self, model: Any = None, *, cp_attention: bool = False) -> dict[str, Any]:
         """Return the arguments for a transformers causal model's own forward pass.
 
         Args:
-            model: Is refused if the batch's samples would affect each other in it. Without it, nothing is checked.
+            model: Is tried once, and refused if the batch's samples would affect each other in it. A packed batch
+                needs it.
             cp_attention: Confirms that the model's attention exchanges keys and values between context ranks.
         """
         if self.layout == "tree":
@@ -300,6 +327,15 @@ class Batch(MutableMapping[str, Tensor]):
             from datastream.model.stock import check_stock_forward
 
             check_stock_forward(model, self)
+        elif self.layout == "packed" and not cp_attention:
+            raise ConfigError(
+                "in some models the samples of a packed batch affect each other, so the model has to be tried. "
+                "Call batch.model_inputs(model)."
+            )
+        return self.unchecked_inputs()
+
+    def unchecked_inputs(self) -> dict[str, Any]:
+        """Return what `model_inputs` does, for the trial of a model."""
         # A live cache turns off transformers' detection of packed samples. So does any attention mask.
         inputs: dict[str, Any] = {
             "input_ids": self["input_ids"],
@@ -315,7 +351,8 @@ class Batch(MutableMapping[str, Tensor]):
                 "max_length_k": longest,
             }
         mask = self["attention_mask"]
-        if (images := self.plan.images) is not None:
+        images = self.plan.images
+        if images is not None:
             inputs |= self.images
             if images.token_types_key:
                 inputs[images.token_types_key] = torch.from_numpy(images.features >= 0).to(mask).view_as(mask)
@@ -325,5 +362,29 @@ class Batch(MutableMapping[str, Tensor]):
         return inputs | {"attention_mask": torch.ones_like(mask) if self.plan.placement.is_filler else mask}
 
 
+def unset_channel(sample: int, channel: str) -> SampleError:
+    return SampleError(f"sample {sample}: {channel} is unset, but the loss needs it. Set it in every sample.")
+
+
+def join_batches(batches: Sequence[Batch], over: Unit) -> Batch:
+    """Return micro-batches as one packed row for a loss, without what only a model reads."""
+    plan = join_plans([batch.plan for batch in batches], over)
+    entries: dict[str, Entry] = {}
+    for key in batches[0].without_tree():
+        if key in ("attention_mask", "cu_seqlens", "cu_seqlens_padded", *CALL_KEYS) or key.startswith(IMAGE_KEY):
+            continue
+        parts = [batch[key] for batch in batches]
+        if key == "example_weight" and parts[0].ndim == 1:
+            parts = [part[:, None].expand_as(batch["loss_mask"]) for part, batch in zip(parts, batches, strict=True)]
+        entries[key] = torch.cat([part.flatten(0, 1) for part in parts])[None]
+    entries["cu_seqlens"] = upload(plan.cu_seqlens(), batches[0].device)
+    entries["cu_seqlens_padded"] = upload(plan.cu_seqlens_padded(), batches[0].device)
+    return Batch(entries, plan, batches[0].builder)
+
+
+def _step_targets(plan: BatchPlan) -> NDArray[np.int64]:
+    return np.array(plan.counts.totals.targets)
+
+
 def _unpickle(tensors: dict[str, Entry], plan: BatchPlan) -> Batch:
-    return Batch(tensors, plan, Source.find(plan.source_key))
+    return Batch(tensors, plan, LIVE_BUILDERS.get(plan.builder_key))

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from datastream.plan.geometry import Geometry, Placement
 from datastream.plan.tree import Nodes
-from datastream.stream.counts import StepCounts
+from datastream.stream.counts import LazyCounts, StepCounts
 from datastream.stream.parallel import Parallel
 from datastream.stream.pixels import BatchImages
 from datastream.stream.records import BatchRecords
@@ -20,14 +20,18 @@ class BatchPlan(NamedTuple):
 
     step: int
     epoch: int
-    step_counts: StepCounts
+    lazy_counts: LazyCounts
+    micro_batch: tuple[int, int]
+    """Its number among this rank's micro-batches of the step, and their count."""
     indices: NDArray[np.int64]
+    places: NDArray[np.int64]
+    """Where its builder has those samples. That differs only in a step that was made from another."""
     rollouts: NDArray[np.int64]
     placement: Placement
     geometry: Geometry
     parallel: Parallel
     shift: bool
-    source_key: str
+    builder_key: str
     records: BatchRecords
     nodes: Nodes | None = None
     parts: "tuple[BatchPlan, ...]" = ()
@@ -36,6 +40,10 @@ class BatchPlan(NamedTuple):
     """All ranks then hold such a batch at the same time, and together those have each of these units whole."""
     images: BatchImages | None = None
     """If the data has images, every batch has this, even one without an image."""
+
+    @property
+    def counts(self) -> StepCounts:
+        return self.lazy_counts.counts
 
     def cp_columns(self, cp_rank: int) -> NDArray[np.int64]:
         if not self.parts:

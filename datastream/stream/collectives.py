@@ -1,12 +1,24 @@
-"""Differentiable exchanges between the ranks that share a step."""
+"""Exchanges between the ranks that share a step. Those of tensors are differentiable."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from datastream.stream.parallel import Parallel, context_group, step_groups
+
+_Value = TypeVar("_Value")
+
+
+def gather_over_step(value: _Value, parallel: Parallel) -> list[_Value]:
+    """Return the small value of each rank that shares the step, in the same order on all."""
+    values = [value]
+    for group in step_groups(parallel):
+        parts: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(parts, values, group)
+        values = [each for part in parts for each in part]
+    return values
 
 
 def gather_context(values: Tensor, parallel: Parallel) -> Tensor:
@@ -58,7 +70,8 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        parts = gradient.contiguous().chunk(dist.get_world_size(context.group))
+        exact = gradient.to(torch.promote_types(gradient.dtype, torch.float32))  # a sum in bfloat16 would round
+        parts = exact.contiguous().chunk(dist.get_world_size(context.group))
         own = torch.empty_like(parts[0])
         dist.reduce_scatter(own, list(parts), group=context.group)
-        return own, None
+        return own.to(gradient.dtype), None

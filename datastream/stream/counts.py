@@ -1,6 +1,7 @@
 """What every rank knows of a whole step, from the index alone."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,25 +11,22 @@ from datastream.plan.planner import PlannedStep, Planner
 from datastream.sample.lazy import cached_property
 
 
-class _Totals(NamedTuple):
+@dataclass(frozen=True)
+class Totals:
+    """Counts over a whole step on all ranks, after truncation and, by default, before the zero-advantage filter."""
+
     targets: int
     rollouts: int
     """Only those that have a target."""
     samples: int
     tokens: int
-
-
-class Totals(_Totals):
-    """Counts over a whole step on all ranks, after truncation and, by default, before the zero-advantage filter."""
-
-    # No fields of the tuple, since programs unpack it. They are None unless the stream keeps groups.
     groups: int | None = None
-    """The groups that have a target."""
+    """The groups that have a target. Like `pairs`, it is None unless the stream keeps groups."""
     pairs: int | None = None
     """The groups in which exactly two rollouts have a target."""
 
 
-class Counts(NamedTuple):
+class StepCounts(NamedTuple):
     totals: Totals
     kept_targets: int
     rollout_targets: NDArray[np.int64]
@@ -43,7 +41,7 @@ class Counts(NamedTuple):
     """The samples that `max_length` cuts."""
 
 
-class StepCounts:
+class LazyCounts:
     """A step's counts, which all of its micro-batches share. They are taken when one of them first asks.
 
     Args:
@@ -63,20 +61,22 @@ class StepCounts:
         self._count_filtered, self._targets_of_cut = count_filtered, targets_of_cut
 
     @cached_property
-    def counts(self) -> Counts:
+    def counts(self) -> StepCounts:
         whole, kept = self._step, self._kept
         step = whole if self._count_filtered else kept
-        (targets, truncated), sizes = self._targets(step), np.bincount(whole.rollouts)
+        targets, truncated = self._targets(step)
+        sizes = np.bincount(whole.rollouts)
         by_rollout = np.bincount(step.rollouts, targets, len(sizes)).astype(np.int64)
-        totals = Totals(int(targets.sum()), int(np.count_nonzero(by_rollout)), len(targets), int(step.lengths.sum()))
-        groups = None
+        groups = trained_groups = pairs = None
         if self._planner.options.keep_groups:
             groups = whole.units[sizes.cumsum() - 1]
             trained = np.bincount(groups[by_rollout > 0])
-            totals.groups, totals.pairs = int(np.count_nonzero(trained)), int((trained == 2).sum())
+            trained_groups, pairs = int(np.count_nonzero(trained)), int((trained == 2).sum())
+        rollouts, tokens = int(np.count_nonzero(by_rollout)), int(step.lengths.sum())
+        totals = Totals(int(targets.sum()), rollouts, len(targets), tokens, trained_groups, pairs)
         left = totals.targets if kept is step else int(self._targets(kept)[0].sum())
         kept_sizes = sizes if kept is whole else np.bincount(kept.rollouts, minlength=len(sizes))
-        return Counts(totals, left, by_rollout, sizes, kept_sizes, groups, truncated)
+        return StepCounts(totals, left, by_rollout, sizes, kept_sizes, groups, truncated)
 
     def _targets(self, step: PlannedStep) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         """Return the count of targets in each sample, and the truncated samples. Only those have to be read."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -13,7 +13,9 @@ from datastream.errors import ConfigError
 from datastream.plan.geometry import Placement
 from datastream.stream.batch_plan import BatchPlan, Unit
 from datastream.stream.collectives import sum_over_context, sum_over_step
+from datastream.stream.parallel import Parallel
 from datastream.stream.records import BatchRecords
+from datastream.stream.upload import upload
 
 Coupling = Literal["token", Unit]
 
@@ -33,9 +35,17 @@ def unit_sums(parts: Tensor, plan: BatchPlan, over: Unit) -> Tensor:
             f"the loss sums over a {over}, but part of it is in another micro-batch or on another rank. Mark the loss "
             f'with @declare(couples="{over}"), and run the step with step_backward or the Trainer.'
         )
-    places = torch.from_numpy(own).to(parts.device)
+    places = upload(own, parts.device)
     sums = parts.new_zeros(len(sizes), *parts.shape[1:]).index_add(0, places, parts)
     return (sum_over_step if reaches_all else sum_over_context)(sums, plan.parallel)[places]
+
+
+def unit_facts(facts: NDArray[Any], plan: BatchPlan, over: Unit, device: torch.device) -> NDArray[np.float32]:
+    """Return `unit_sums` of values that every context rank knows. Only a joined batch waits for the device."""
+    parts = torch.from_numpy(facts.astype(np.float32))
+    if plan.joined_for is None:
+        return unit_sums(parts, plan._replace(parallel=Parallel()), over).numpy()
+    return unit_sums(upload(parts * (plan.parallel.cp_rank == 0), device), plan, over).cpu().numpy()
 
 
 def is_split(plan: BatchPlan, over: Unit) -> bool:
@@ -48,21 +58,20 @@ def is_split(plan: BatchPlan, over: Unit) -> bool:
 
 def _units(plan: BatchPlan, over: Unit) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Return the unit of each of the batch's samples, and the count of samples in each unit of the step."""
-    counts = plan.step_counts.counts
+    counts = plan.counts
     if over == "rollout":
         unit_of = np.arange(len(counts.rollout_sizes))
     elif over == "step":
         unit_of = np.zeros_like(counts.rollout_sizes)
-    elif (groups := counts.rollout_groups) is not None:
-        unit_of = groups
+    elif counts.rollout_groups is not None:
+        unit_of = counts.rollout_groups
     else:
         raise ConfigError("the loss needs whole groups in each step. Make the stream with keep_groups='step'.")
     sizes, kept = (np.bincount(unit_of, each).astype(np.int64) for each in (counts.rollout_sizes, counts.kept_sizes))
     if ((kept > 0) & (kept < sizes)).any():
         raise ConfigError(
             f"the loss sums over a {over}, but the stream has dropped some of its samples because their advantages are "
-            "zero. "
-            "Leave filter_zero_advantages off in the stream."
+            "zero. Leave filter_zero_advantages off in the stream."
         )
     return unit_of[plan.rollouts], sizes
 
@@ -72,14 +81,14 @@ def join_plans(plans: Sequence[BatchPlan], over: Unit) -> BatchPlan:
     starts = np.cumsum([0, *(plan.placement.bounds[-1] for plan in plans)])
     bounds = [plan.placement.bounds[:-1] + start for plan, start in zip(plans, starts, strict=False)]
     lengths = np.concatenate([plan.placement.lengths for plan in plans])
-    records = BatchRecords({}, {}, np.concatenate([plan.rewards() for plan in plans]))
-    first = 0
-    for plan in plans:
-        for name, place in plan.records.unset.items():
-            records.unset.setdefault(name, first + place)
-        first += len(plan.indices)
+    unset = {
+        name: np.concatenate([plan.records.unset.get(name, np.zeros(len(plan.indices), bool)) for plan in plans])
+        for name in {name for plan in plans for name in plan.records.unset}
+    }
+    records = BatchRecords(unset, {}, np.concatenate([plan.rewards() for plan in plans]))
     return plans[0]._replace(
         indices=np.concatenate([plan.indices for plan in plans]),
+        places=np.concatenate([plan.places for plan in plans]),
         rollouts=np.concatenate([plan.rollouts for plan in plans]),
         placement=Placement(1, int(starts[-1]), np.concatenate([*bounds, starts[-1:]]), lengths),
         geometry=dataclasses.replace(plans[0].geometry, layout="packed"),

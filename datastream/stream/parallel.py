@@ -45,6 +45,18 @@ class Parallel:
             if rank >= size:
                 raise ConfigError(f"{kind}_rank is {rank}, but {kind}_size={size} has the ranks 0 to {size - 1}.")
 
+    @property
+    def size(self) -> int:
+        """The count of ranks that share each step."""
+        return self.dp_size * self.cp_size
+
+    @property
+    def reaches_others(self) -> bool:
+        """Whether this process has process groups with the ranks that it shares each step with."""
+        if self._group_names is not None:
+            return True
+        return dist.is_initialized() and world() == (self.dp_rank * self.cp_size + self.cp_rank, self.size)
+
     @classmethod
     def from_world(cls, cp_size: int = 1, cp_layout: CpLayout = "zigzag") -> "Parallel":
         """Share each step among all processes. Each run of `cp_size` neighbouring ranks is a context group."""
@@ -74,14 +86,16 @@ class Parallel:
         cp = cp or ("cp" if "cp" in names else None)
         if dp is None:
             dp = [name for name in names if name in _DATA_DIMENSIONS]
-            for name in set(names) - {*dp, cp, *_SAME_DATA_DIMENSIONS}:
+            unknown = [name for name in names if name not in (*dp, cp, *_SAME_DATA_DIMENSIONS)]
+            if unknown:
                 raise ConfigError(
-                    f"it is unclear whether the mesh dimension {name!r} splits the data. "
+                    f"it is unclear whether the mesh dimension {unknown[0]!r} splits the data. "
                     "List the data-parallel ones in dp=."
                 )
         places = dict(zip(names, zip(coordinate, mesh.shape, strict=True), strict=True))
         dp_rank, dp_size = 0, 1
-        for name in (dp := [dp] if isinstance(dp, str) else dp):
+        dp = [dp] if isinstance(dp, str) else dp
+        for name in dp:
             check_choice("dp", name, set(names) - {cp})
             dp_rank, dp_size = dp_rank * places[name][1] + places[name][0], dp_size * places[name][1]
         if cp is not None:
@@ -108,7 +122,7 @@ def context_group(parallel: Parallel) -> Any:
 
 def step_groups(parallel: Parallel) -> list[Any]:
     """Return process groups such that a sum over each in turn is a sum over all ranks that share the step."""
-    if parallel.dp_size * parallel.cp_size == 1:
+    if parallel.size == 1:
         return []
     if parallel._group_names is not None:
         return [_MESH_GROUPS[name] for name in parallel._group_names if name is not None]
@@ -117,11 +131,11 @@ def step_groups(parallel: Parallel) -> list[Any]:
 
 
 def _check_is_of_world(parallel: Parallel) -> None:
-    place = parallel.dp_rank * parallel.cp_size + parallel.cp_rank, parallel.dp_size * parallel.cp_size
-    if not dist.is_initialized() or place != world():
+    if not parallel.reaches_others:
         raise ConfigError(
             f"the batch was made for {parallel}, but this process has no process group to reach the other ranks. Call "
-            "torch.distributed.init_process_group, and use Parallel.from_world() or Parallel.from_mesh(mesh)."
+            "torch.distributed.init_process_group, and make the stream with Parallel.from_world(), "
+            "Parallel.from_mesh(mesh) or parallel=trainer.parallel."
         )
 
 

@@ -16,12 +16,12 @@ from datastream.stream.source import Rows
 
 
 class BatchRecords(NamedTuple):
-    unset: dict[str, int]
-    """For a channel without a default, the place of the first sample that has targets but leaves it unset."""
+    unset: dict[str, NDArray[np.bool_]]
+    """For a channel without a default, which samples have targets but leave it unset, if any does."""
     adapters: dict[AdapterRef, int]
     """The place of each adapter's first sample."""
     rewards: NDArray[np.float64] | None
-    """NaN for a sample whose reward is not one number. None if that goes for all."""
+    """NaN for a sample whose reward is not one number. None if the data has no rewards there."""
 
 
 _NONE = BatchRecords({}, {}, None)
@@ -55,9 +55,8 @@ class RecordReader:
             places = np.flatnonzero(rows.places == number)
             own = rows.rows[places]
             for name, is_unset in known.unset.items():
-                unset.setdefault(name, np.zeros(len(rows.rows), bool))[places] = is_unset[own] & (
-                    rows.targets[places] > 0
-                )
+                lacks = unset.setdefault(name, np.zeros(len(rows.rows), bool))
+                lacks[places] = is_unset[own] & (rows.targets[places] > 0)
             if known.adapters is not None:
                 found = zip(places.tolist(), known.adapters.take(own).to_pylist(), strict=True)
                 adapters += [(place, AdapterRef(**fields)) for place, fields in found if fields]
@@ -70,7 +69,7 @@ class RecordReader:
         adapters.sort(key=lambda pair: -pair[0])
         for start, stop in pairwise(np.cumsum([0, *sizes]).tolist()):
             yield BatchRecords(
-                {name: int(part.argmax()) for name, lacks in unset.items() if (part := lacks[start:stop]).any()},
+                {name: lacks[start:stop] for name, lacks in unset.items() if lacks[start:stop].any()},
                 {adapter: place - start for place, adapter in adapters if start <= place < stop},
                 None if rewards is None else rewards[start:stop],
             )
@@ -80,12 +79,13 @@ class RecordReader:
         for channel in (channel for channel in self._channels if channel.default is None):
             if channel.name not in chunk.columns:
                 unset[channel.name] = np.broadcast_to(True, len(chunk))
-            elif not (is_set := chunk.columns[channel.name].is_set).all():
-                unset[channel.name] = ~is_set
-        adapters, rewards = (chunk.batch[name] for name in ("adapter", "reward"))
+            elif not chunk.columns[channel.name].is_set.all():
+                unset[channel.name] = ~chunk.columns[channel.name].is_set
+        adapters, rewards, parts = (chunk.batch[name] for name in ("adapter", "reward", "reward_parts"))
+        has_rewards = min(rewards.null_count, parts.null_count) < len(chunk)
         known = self._known[chunk] = _ChunkRecords(
             unset,
             adapters if adapters.null_count < len(chunk) else None,
-            rewards.to_numpy(zero_copy_only=False) if rewards.null_count < len(chunk) else None,
+            rewards.to_numpy(zero_copy_only=False) if has_rewards else None,
         )
         return known

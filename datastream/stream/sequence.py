@@ -7,26 +7,48 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NoReturn, Self, SupportsIndex, TypeVar, overload
 
-import torch
 from torch.utils.data import Dataset, DistributedSampler, get_worker_info
 
 from datastream.errors import ConfigError, OutOfRangeError
-from datastream.stream.batch import Batch
+from datastream.plan.geometry import Layout
+from datastream.plan.planner import Planner
 from datastream.stream.building.builder import Builder
 from datastream.stream.loading.loader import Loader, build_step
-from datastream.stream.weights import ExampleWeights
+from datastream.stream.step import Step
 
 Item = TypeVar("Item")
+_STEPS_TRIED = 8
+_USE_THE_LOADER = (
+    "Loop over stream.loader() in place of the DataLoader, and leave it out of accelerator.prepare(). "
+    "For transformers, use datastream.interop.transformers.StreamTrainer in place of Trainer."
+)
 
 
 class StepSequence(Dataset[Item], ABC):
     """Item i is a pure function of i: there is no cursor, and so nothing to share between processes."""
 
-    def __init__(self, builder: Builder, numbers: range, weights: ExampleWeights, device: torch.device | None) -> None:
-        self._builder, self._numbers, self._weights, self._device = builder, numbers, weights, device
+    def __init__(self, builder: Builder, numbers: range, is_slice: bool = False) -> None:
+        self._builder, self._numbers, self._is_slice = builder, numbers, is_slice
 
     @abstractmethod
-    def _item(self, batches: list[Batch]) -> Item: ...
+    def _item(self, step: Step) -> Item: ...
+
+    @property
+    def layout(self) -> Layout:
+        return self._builder.splitter.geometry.layout
+
+    @property
+    def planner(self) -> Planner:
+        return self._builder.planner
+
+    def sharing_gain(self) -> float:
+        """Return the tokens of the first steps, over the nodes of their trees. It reads those steps whole."""
+        builder, tokens, shared = self._builder, 0, 0
+        for number in self._numbers[:_STEPS_TRIED]:
+            step = builder.kept(builder.planned(number))
+            tokens += int(step.lengths.sum())
+            shared += int(builder.source.prefixes(step.samples, step.lengths).common.sum())
+        return tokens / (tokens - shared) if tokens else 1.0
 
     def __len__(self) -> int:
         caller = sys._getframe(1)
@@ -36,8 +58,7 @@ class StepSequence(Dataset[Item], ABC):
 
     def _check_not_sharded_again(self, replicas: int) -> None:
         """Lightning adds a DistributedSampler unasked. A dataset sees of one only that it asks for its length."""
-        parallel = self._builder.parallel
-        if replicas > 1 and parallel.dp_size * parallel.cp_size > 1:
+        if replicas > 1 and self._builder.parallel.size > 1:
             raise ConfigError(
                 "a DistributedSampler would give each rank only some of the stream's steps, but each step is already "
                 "split over the ranks. Use stream.loader() in place of the DataLoader. In Lightning, "
@@ -52,19 +73,27 @@ class StepSequence(Dataset[Item], ABC):
         if isinstance(index, slice):
             view = copy.copy(self)
             view._numbers = self._numbers[index]
+            view._is_slice = self._is_slice or view._numbers != self._numbers
             return view
         if not -len(self._numbers) <= operator.index(index) < len(self._numbers):
             raise OutOfRangeError(f"there is no step {index} in a stream of {len(self)} steps.")
         self._check_can_leave_worker()
-        return self._finish(build_step(self._builder, self._numbers[index:]))
+        builder, upcoming = self._builder, self._numbers[index:]
+        if builder.builds_on_use:
+            return self._item(next(builder.steps(upcoming)))
+        return self._item(Step(builder.finish(build_step(builder, upcoming))))
 
     def __getitems__(self, indices: Any) -> NoReturn:
         # A DataLoader calls this only when it is about to stack several items.
-        raise ConfigError("a stream makes its own batches. Use DataLoader(stream, batch_size=None).")
+        raise ConfigError(f"a stream makes its own batches, so a DataLoader needs batch_size=None. {_USE_THE_LOADER}")
+
+    def set_epoch(self, epoch: int) -> NoReturn:
+        # accelerate calls this before each loop over a DataLoader that it has prepared, and would share out the steps.
+        raise ConfigError(f"a stream has fixed steps, each of which is already this rank's share. {_USE_THE_LOADER}")
 
     def __iter__(self) -> Iterator[Item]:
         self._check_can_leave_worker()
-        return map(self._finish, self._builder.build_each(self._numbers))
+        return map(self._item, self._builder.steps(self._numbers))
 
     def __reversed__(self) -> Iterator[Item]:
         return iter(self[::-1])
@@ -72,36 +101,31 @@ class StepSequence(Dataset[Item], ABC):
     def loader(
         self, num_workers: int = 0, *, prefetch_factor: int = 2, multiprocessing_context: Any = None
     ) -> Loader[Item]:
-        """Return an iterable over these steps whose position can be saved. The arguments are those of a DataLoader."""
-        return Loader(self._builder, self._numbers, self._finish, num_workers, prefetch_factor, multiprocessing_context)
+        """Return an iterable over these steps whose position can be saved. The arguments are those of a DataLoader.
+
+        Each pass over it after the first is shuffled anew, unless it is that of a slice, which names its steps.
+        """
+        workers = num_workers, prefetch_factor, multiprocessing_context
+        return Loader(self._builder, self._numbers, self._item, not self._is_slice, *workers)
 
     def _check_can_leave_worker(self) -> None:
         if get_worker_info() is None:
             return
-        if self._weights.requires_grad:
+        if self._builder.weights.requires_grad:
             raise ConfigError(
                 "stream.requires_grad is on, but gradients cannot reach stream.weights through a DataLoader's workers. "
                 "Use stream.loader(num_workers=...), which looks the weights up in the main process."
             )
-        if self._device is not None and self._device.type != "cpu":
+        device = self._builder.device
+        if device is not None and device.type != "cpu":
             raise ConfigError(
-                f"a worker process cannot put batches on {self._device}. "
+                f"a worker process cannot put batches on {device}. "
                 "Use stream.loader(num_workers=...), which copies them in the main process."
             )
 
-    def _finish(self, batches: list[Batch]) -> Item:
-        """Do the part of the work that belongs in the consumer's process."""
-        for batch in batches:
-            batch["example_weight"] = self._weights.part(batch.plan)
-        if self._device is not None:
-            # From pinned memory the copy is only queued, so the loop need not wait for the device's earlier work.
-            queued = self._device.type == "cuda"
-            batches = [(batch.pin_memory() if queued else batch).to(self._device, queued) for batch in batches]
-        return self._item(batches)
 
+class Steps(StepSequence[Step]):
+    """A stream's steps, each as a `Step` of micro-batches."""
 
-class Steps(StepSequence[list[Batch]]):
-    """A stream's steps, each as a list of micro-batches."""
-
-    def _item(self, batches: list[Batch]) -> list[Batch]:
-        return batches
+    def _item(self, step: Step) -> Step:
+        return step

@@ -1,6 +1,5 @@
 """`DataStream`: the options of a stream, and how its parts are put together."""
 
-import copy
 import dataclasses
 import warnings
 from typing import Any, Literal
@@ -13,9 +12,9 @@ from datastream.plan.geometry import Geometry, Layout
 from datastream.plan.options import KeepGroups, Overlong, PlanOptions
 from datastream.plan.planner import OverlongCounts, Planner
 from datastream.plan.split import Splitter
-from datastream.store.mixture import as_samples, is_remote
+from datastream.store.mixture import as_samples
 from datastream.stream.batch import Batch
-from datastream.stream.building.builder import Builder
+from datastream.stream.building.builder import Builder, plan_source
 from datastream.stream.building.collate import Collator
 from datastream.stream.loading.prefetch import Prefetcher
 from datastream.stream.parallel import Parallel, resolve_parallel
@@ -23,6 +22,7 @@ from datastream.stream.pixels import pixels_for
 from datastream.stream.records import RecordReader
 from datastream.stream.sequence import Steps, StepSequence
 from datastream.stream.source import Source
+from datastream.stream.step import Step
 from datastream.stream.weights import ExampleWeights
 
 DEFAULT_BATCH_SIZE = 32
@@ -39,7 +39,7 @@ class DataStream(StepSequence[Batch]):
             same `rollout_id` count as one.
         step_tokens: Instead of `batch_size`: a step takes rollouts as long as it stays within this many tokens.
         max_length: The most tokens in a sample. By default, the length of the longest.
-        overlong: What happens to a longer sample: `"error"`, `"truncate"` or `"drop"`.
+        overlong: What happens to a longer sample: `"error"`, `"truncate"`, or `"drop"` with all of its rollout.
         per_token: Makes `weights` `[len(data), max_length]`, and every padded row `max_length` wide.
         layout: `"padded"` has a row for each sample. `"packed"` has one row with all of them. `"tree"` is packed,
             and `LogProbModel` computes each prefix that samples share only once.
@@ -112,8 +112,7 @@ class DataStream(StepSequence[Batch]):
             layout=layout, pad_multiple=pad_multiple, cp_size=parallel.cp_size, cp_layout=parallel.cp_layout
         )
         source = Source(as_samples(data))
-        pixels = pixels_for(source.samples.image_processor)
-        planner = Planner(source.index, source.sources, options, source.samples.image_spans().cut if pixels else None)
+        planner = plan_source(source, options)
         if per_token and layout == "padded":
             geometry = dataclasses.replace(geometry, fixed_width=max_length or geometry.round_width(planner.max_length))
         self.max_length = geometry.fixed_width or planner.max_length
@@ -123,53 +122,58 @@ class DataStream(StepSequence[Batch]):
             attention_cost=attention_cost,
             keep_groups=bool(keep_groups) and keep_groups != "step",
         )
-        super().__init__(
-            Builder(
-                source=source,
-                planner=planner,
-                splitter=splitter,
-                parallel=parallel,
-                collator=Collator(
-                    source.channels, geometry.widest_slot(planner.longest), shift or parallel.cp_size > 1, pad_token_id
-                ),
-                records=RecordReader(source.channels),
-                pixels=pixels,
-                count_filtered=count_filtered,
-                prefetcher=Prefetcher(source.samples, planner) if is_remote(source.samples) else None,
-                epochs=(epochs or 1) if num_steps is None else None,
-            ),
-            range(_count_steps(planner, epochs, num_steps)),
-            ExampleWeights((len(source.samples), self.max_length) if per_token else (len(source.samples),)),
-            None if device is None else torch.device(device),
+        is_shifted = shift or parallel.cp_size > 1
+        weights_shape = (len(source.samples), self.max_length) if per_token else (len(source.samples),)
+        builder = Builder(
+            source=source,
+            planner=planner,
+            splitter=splitter,
+            parallel=parallel,
+            collator=Collator(source.channels, geometry.widest_slot(planner.longest), is_shifted, pad_token_id),
+            records=RecordReader(source.channels),
+            pixels=pixels_for(source.samples.image_processor),
+            count_filtered=count_filtered,
+            prefetcher=Prefetcher(source.samples, planner) if source.samples.is_remote else None,
+            epochs=(epochs or 1) if num_steps is None else None,
+            weights=ExampleWeights(weights_shape),
+            device=None if device is None else torch.device(device),
         )
+        super().__init__(builder, range(_count_steps(planner, epochs, num_steps)))
         _warn_of_missing_targets(planner)
 
-    def _item(self, batches: list[Batch]) -> Batch:
-        (batch,) = batches
+    def _item(self, step: Step) -> Batch:
+        (batch,) = step
         return batch
 
-    def steps(self, max_tokens: int | None = None) -> Steps:
-        """Return the same steps as lists of micro-batches, none over `max_tokens` on this rank, padding included.
+    def steps(
+        self,
+        max_tokens: int | None = None,
+        *,
+        as_trees: bool = False,
+        prefer_whole: Literal["rollout", "group"] | None = None,
+        on_use: bool = False,
+    ) -> Steps:
+        """Return the same steps, each as a `Step` of micro-batches.
 
-        In a tree, tokens that several samples share count once.
+        Args:
+            max_tokens: The most in a micro-batch on this rank, padding included. In a tree, shared tokens count once.
+            as_trees: Gives the steps of a packed stream as trees.
+            prefer_whole: Keeps each such unit in one micro-batch if it fits, which spares a loss that sums over it a
+                second pass.
+            on_use: Makes a step's batches only when they are used, for a loop that first adds channels to it.
         """
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
-        splitter = dataclasses.replace(self._builder.splitter, max_tokens=max_tokens)
-        splitter.check_fits(self._builder.planner, self._builder.source.prefixes)
-        return Steps(dataclasses.replace(self._builder, splitter=splitter), self._numbers, self._weights, self._device)
-
-    def _in_layout(self, layout: Layout) -> "DataStream":
-        """Return a packed stream as one of trees, or the other way round, without planning it again."""
-        return self._split_with(geometry=dataclasses.replace(self._builder.splitter.geometry, layout=layout))
-
-    def _preferring_whole(self, unit: Literal["rollout", "group"]) -> "DataStream":
-        return self._split_with(prefer_whole=unit)
-
-    def _split_with(self, **settings: Any) -> "DataStream":
-        view, splitter = copy.copy(self), dataclasses.replace(self._builder.splitter, **settings)
-        view._builder = dataclasses.replace(self._builder, splitter=splitter)
-        return view
+        if as_trees and self.layout == "padded":
+            raise ConfigError('as_trees needs a stream with layout="packed".')
+        builder = self._builder
+        geometry = dataclasses.replace(builder.splitter.geometry, layout="tree" if as_trees else self.layout)
+        splitter = dataclasses.replace(
+            builder.splitter, geometry=geometry, max_tokens=max_tokens, prefer_whole=prefer_whole
+        )
+        splitter.check_fits(builder.planner, builder.source.prefixes)
+        builder = dataclasses.replace(builder, splitter=splitter, builds_on_use=on_use)
+        return Steps(builder, self._numbers, self._is_slice)
 
     @property
     def overlong_counts(self) -> OverlongCounts:
@@ -179,16 +183,16 @@ class DataStream(StepSequence[Batch]):
     @property
     def weights(self) -> Tensor:
         """A weight for each sample, or with `per_token` for each token. It starts as ones, and is made on first use."""
-        return self._weights.values
+        return self._builder.weights.values
 
     @weights.setter
     def weights(self, weights: Tensor) -> None:
-        self._weights.values = weights
+        self._builder.weights.values = weights
 
     @property
     def requires_grad(self) -> bool:
         """Whether a loss's gradient reaches `weights`."""
-        return self._weights.requires_grad
+        return self._builder.weights.requires_grad
 
     @requires_grad.setter
     def requires_grad(self, requires_grad: bool) -> None:
@@ -213,7 +217,6 @@ def _warn_of_missing_targets(planner: Planner) -> None:
     if emptied:
         message = (
             f"max_length={planner.max_length} cuts every trained token from {emptied} of the {truncated} truncated "
-            "samples, "
-            "so they train nothing. Raise it, or use overlong='drop'."
+            "samples, so they train nothing. Raise it, or use overlong='drop'."
         )
         warnings.warn(message, DatastreamWarning, stacklevel=3)

@@ -1,11 +1,13 @@
 """The settings of training. Each class is a table of the TOML file, and docs/settings.md lists each key."""
 
 import math
-from typing import Any, Literal, get_args, get_origin
+from typing import Literal
 
 import msgspec
 
-from datastream.errors import ConfigError, check_choice, check_count, check_temperature
+from datastream.errors import ConfigError, check_temperature
+from datastream.settings import LossConfig as LossConfig
+from datastream.settings import Settings
 from datastream.train.modules.selector import ApplyTo, check_selector
 
 # As in model/runner.py, which needs torch. A mistyped setting is refused before that is imported.
@@ -13,24 +15,7 @@ BackendName = Literal["auto", "serial", "sdpa-reference", "varlen"]
 DEFAULT_MAX_TOKENS = 2048
 
 
-class _Table(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    def _check(self, counts: str = "", may_be_zero: str = "", numbers: str = "", fractions: str = "") -> None:
-        """Check what msgspec leaves unchecked when a table is made in Python, and the ranges of the named fields."""
-        for field in msgspec.structs.fields(self):
-            value = getattr(self, field.name)
-            if get_origin(field.type) is Literal:
-                check_choice(field.name, value, get_args(field.type))
-            elif field.name == "apply_to":
-                check_selector(value)
-            elif value is not None and field.name in f"{counts} {may_be_zero}".split():
-                check_count(field.name, value, minimum=int(field.name in counts.split()))
-            elif field.name in numbers.split() and not 0 <= value < math.inf:
-                raise ConfigError(f"{field.name} is {value}, but it must be a finite number of at least 0.")
-            elif field.name in fractions.split() and not 0 <= value <= 1:
-                raise ConfigError(f"{field.name} is {value}, but it must be from 0 to 1.")
-
-
-class OptimizerConfig(_Table, frozen=True, kw_only=True):
+class OptimizerConfig(Settings, frozen=True, kw_only=True):
     """AdamW or plain SGD, with a linear warm-up, a schedule, and clipping of the gradient's norm (0 turns it off)."""
 
     name: Literal["adamw", "sgd"] = "adamw"
@@ -44,7 +29,7 @@ class OptimizerConfig(_Table, frozen=True, kw_only=True):
     warmup_ratio: float = 0.0
 
     def __post_init__(self) -> None:
-        self._check(may_be_zero="warmup_steps", numbers="lr weight_decay max_grad_norm eps", fractions="warmup_ratio")
+        self.check(may_be_zero="warmup_steps", numbers="lr weight_decay max_grad_norm eps", fractions="warmup_ratio")
         if self.warmup_steps and self.warmup_ratio:
             raise ConfigError("warmup_steps and warmup_ratio each set the length of the warm-up. Give one of them.")
         if not all(0 <= beta < 1 for beta in self.betas):
@@ -69,37 +54,7 @@ class OptimizerConfig(_Table, frozen=True, kw_only=True):
         return self.lr * (1 - progress if schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2)
 
 
-class LossConfig(_Table, frozen=True, kw_only=True):
-    """The actor's loss. `name` is a built-in one, or "module:function" for your own, which reads `channels`."""
-
-    name: str = "cross_entropy"
-    clip: tuple[float, float] = (0.8, 1.2)
-    kl_coef: float = 0.0
-    reduction: Literal["token_mean", "rollout_mean", "sum"] = "token_mean"
-    filter_zero_advantages: bool = True
-    channels: tuple[str, ...] = ()
-    loop_weights: Literal["uniform", "progressive"] | tuple[float, ...] = "uniform"
-    beta: float = 0.1
-    gamma: float = 0.5
-    entropy_coef: float = 0.0
-    correction: Literal["none", "token_truncate", "token_mask", "rollout_truncate", "rollout_mask"] = "none"
-    correction_bounds: tuple[float, float] = (0.0, 2.0)
-
-    def _function(self) -> Any:
-        """For `step_backward`, which is beneath the trainer."""
-        from datastream.train.objective import Objective
-
-        return Objective.of(self).function()
-
-    def __post_init__(self) -> None:
-        self._check(numbers="kl_coef beta gamma entropy_coef")
-        if self.beta == 0:
-            raise ConfigError("beta is 0, at which a preference loss has no gradient. Try 0.1.")
-        if not 0 <= self.clip[0] <= 1 <= self.clip[1]:
-            raise ConfigError(f"clip is {list(self.clip)}, but it must be bounds on a ratio, such as [0.8, 1.2].")
-
-
-class LoraConfig(_Table, frozen=True, kw_only=True):
+class LoraConfig(Settings, frozen=True, kw_only=True):
     """A LoRA adapter on the linear layers named in `modules`, by default all, of the layers in `apply_to`."""
 
     name: str | None = None
@@ -114,32 +69,34 @@ class LoraConfig(_Table, frozen=True, kw_only=True):
     start_from: str | None = None
 
     def __post_init__(self) -> None:
-        self._check(counts="rank", numbers="alpha", fractions="dropout")
+        self.check(counts="rank", numbers="alpha", fractions="dropout")
+        check_selector(self.apply_to)
         if self.experts and self.dropout:
             raise ConfigError("peft has no dropout for an adapter on experts. Set lora.dropout to 0.")
 
 
-class PrecisionConfig(_Table, frozen=True, kw_only=True):
+class PrecisionConfig(Settings, frozen=True, kw_only=True):
     """What computes in bfloat16: the whole model with `autocast`, or the MLPs and experts of the layers `apply_to`."""
 
-    autocast: bool = False
+    autocast: bool | None = None
+    """By default it is on where the GPU has bfloat16."""
     apply_to: ApplyTo = ()
     cast_weights: bool | None = None
 
     def __post_init__(self) -> None:
-        self._check()
+        check_selector(self.apply_to)
 
 
-class CheckpointingConfig(_Table, frozen=True, kw_only=True):
+class CheckpointingConfig(Settings, frozen=True, kw_only=True):
     """The layers whose activations are computed again in the backward pass, instead of kept."""
 
     apply_to: ApplyTo = ()
 
     def __post_init__(self) -> None:
-        self._check()
+        check_selector(self.apply_to)
 
 
-class CriticConfig(_Table, frozen=True, kw_only=True):
+class CriticConfig(Settings, frozen=True, kw_only=True):
     """A value model. It has the actor's optimizer settings, and starts from the actor's model, unless given its own."""
 
     model: str | None = None
@@ -149,10 +106,10 @@ class CriticConfig(_Table, frozen=True, kw_only=True):
     lam: float = 0.95
 
     def __post_init__(self) -> None:
-        self._check(numbers="clip", fractions="gamma lam")
+        self.check(numbers="clip", fractions="gamma lam")
 
 
-class TrainConfig(_Table, frozen=True, kw_only=True):
+class TrainConfig(Settings, frozen=True, kw_only=True):
     """All settings. `Trainer` reads the first group, and `datastream train` the second too."""
 
     loss: LossConfig = msgspec.field(default_factory=LossConfig)
@@ -167,16 +124,18 @@ class TrainConfig(_Table, frozen=True, kw_only=True):
     cp: int = 1
     max_tokens: int | None = None
     temperature: float = 1.0
-    dropout: bool = True
+    dropout: bool | None = None
     steps: int | None = None
     seed: int = 0
     device: str | None = None
     save_dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     freeze_vision: bool = False
+    compile: bool = False
 
     data: str | tuple[str, ...] = ()
     mix: tuple[float, ...] | None = None
     mix_by: Literal["samples", "tokens"] = "samples"
+    mixed_templates: bool = False
     model: str | None = None
     reference: str | None = None
     out: str | None = None
@@ -208,7 +167,7 @@ class TrainConfig(_Table, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         counts = "cp max_tokens steps epochs batch_size max_length eval_every save_every publish_every keep"
         counts += " passes mini_batches"
-        self._check(counts=counts, may_be_zero="seed num_workers", numbers="queue_timeout")
+        self.check(counts=counts, may_be_zero="seed num_workers", numbers="queue_timeout")
         check_temperature(self.temperature)
         if self.steps and self.epochs:
             raise ConfigError("steps and epochs each set the length of the run. Give one of them.")

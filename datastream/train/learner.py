@@ -1,27 +1,28 @@
 """One set of parameters with its objective and optimizer, and the step that trains it."""
 
+import dataclasses
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
+import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from datastream.errors import DatastreamWarning, TrainingError
-from datastream.model.step import StepPass, Terms, totals_of
+from datastream.errors import DatastreamWarning
+from datastream.losses.objective import Objective
+from datastream.model import fit
+from datastream.model.step import StepResult, StepRunner, not_finite
 from datastream.sample.records import AdapterRef
-from datastream.stream.batch import Batch
+from datastream.stream.step import Step
 from datastream.train.config import OptimizerConfig
 from datastream.train.modules.network import Network
 from datastream.train.modules.sharding import Gradients, is_replicated, replicated
-from datastream.train.objective import Objective
 from datastream.train.ranks import Ranks
-from datastream.train.source_losses import source_losses
-
-_SAMPLES_NAMED = 64
 
 
 def is_decayed(parameter: Tensor) -> bool:
@@ -46,72 +47,75 @@ class Learner:
     def __init__(
         self, network: Network, objective: Objective, config: OptimizerConfig, ranks: Ranks, adapter: AdapterRef | None
     ) -> None:
-        objective.check_fits(network.parts.model)
+        fit.check_objective_fits(objective, network.parts.model)
         self.network, self.objective, self.config = network, objective, config
         self.adapter, self._ranks = adapter, ranks
         self.parameters = {name: weight for name, weight in network.weights_by_name().items() if weight.requires_grad}
-        if coarse := {weight.dtype for weight in self.parameters.values() if weight.dtype.itemsize < 4}:
+        coarse = {weight.dtype for weight in self.parameters.values() if weight.dtype.itemsize < 4}
+        if coarse:
             message = (
-                f"the trained weights are {coarse.pop()}, in which most updates round to nothing. Set "
-                "precision.cast_weights to hold them in float32, and precision.autocast to compute in bfloat16."
+                f"without cast_weights, trained weights stay {coarse.pop()}, in which most updates round to nothing."
             )
             warnings.warn(message, DatastreamWarning, stacklevel=4)
         self.optimizer = new_optimizer(self.parameters.values(), config)
         self.step = 0
+        """The count of updates so far."""
         self._ddp: DistributedDataParallel | None = None
-        self._gradients = Gradients(self.parameters.values(), ranks, is_replicated(network, ranks))
+        self._gradients = Gradients(self.parameters.values(), ranks, is_replicated(network, ranks), network.reduction)
 
-    def update(self, batches: Sequence[Batch], steps: int | None, temperature: float) -> dict[str, Any]:
-        """Take one optimizer step, or none at all if it fails."""
-        first = batches[0]
+    @property
+    def loss_settings(self) -> dict[str, Any]:
+        """The loss's settings, with its own defaults filled in."""
+        settings: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self.objective.config))
+        return settings | {"name": self.objective.name}
+
+    def update(self, runner: StepRunner, step: Step, steps: int | None) -> dict[str, Any]:
+        """Take one optimizer step, or none at all if it fails. A step with no target leaves the schedule alone too."""
         lr = self.config.lr_at(self.step, steps)
-        metrics = {"step": self.step, "loss": None, "grad_norm": None, "lr": lr, "skipped": first.skip}
-        if not first.skip:  # momentum and weight decay would move the model even without a gradient
+        metrics = {"step": self.step, "loss": None, "grad_norm": None, "lr": lr, "skipped": step.skip}
+        if step.skip:  # momentum and weight decay would move the model even without a gradient
+            runner.prepare(step)
+        else:
             try:
-                metrics |= self._accumulate(batches, temperature)
+                metrics |= self._accumulate(runner, step)
                 for group in self.optimizer.param_groups:
                     group["lr"] = lr
                 self.optimizer.step()
             finally:
                 self.optimizer.zero_grad()
-        self.step += 1
-        return metrics | first.totals._asdict()
+            self.step += 1
+        return metrics | {name: getattr(step.totals, name) for name in ("targets", "rollouts", "samples", "tokens")}
 
-    def _accumulate(self, batches: Sequence[Batch], temperature: float) -> dict[str, float]:
-        """Leave the step's clipped gradient in the parameters. The token weights already hold its denominator."""
+    def _accumulate(self, runner: StepRunner, step: Step) -> dict[str, float]:
+        """Leave the step's clipped gradient in the parameters."""
         self._ddp = self._ddp or replicated(self.network, self._ranks)
-        reduction = self.objective.config.reduction
         with self._gradients.accumulating():
-            step = StepPass(self._ddp or self.network, self.objective.function(), reduction, temperature)
-            terms = step.run(batches, Tensor.backward)
-        metrics = totals_of(terms)
-        metrics |= source_losses(
-            terms, "rollout_mean" if self.objective.declaration.is_by_rollout else reduction, self._ranks
-        )
+            result = dataclasses.replace(runner, scorer=self._ddp or self.network).run(step)
         norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
         norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
-        metrics["grad_norm"] = norm.item()
-        if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):  # both are the same on every rank
-            raise self._not_finite(metrics, terms)
-        if 0 < self.config.max_grad_norm < metrics["grad_norm"]:
+        size = norm.item()
+        if not math.isfinite(size):  # it is the same on every rank
+            raise not_finite(result.terms, f"loss {result.metrics['loss']} and gradient norm {size}")
+        if 0 < self.config.max_grad_norm < size:
             torch.nn.utils.clip_grads_with_norm_(self.parameters.values(), self.config.max_grad_norm, norm)
-        return metrics
+        return result.metrics | self._source_losses(step, result) | {"grad_norm": size}
 
-    def _not_finite(self, metrics: dict[str, float], terms: Sequence[Terms]) -> TrainingError:
-        """Name the samples whose own loss is not finite or, if there is none, all of the step."""
-        is_finite = [
-            pair
-            for batch, values in terms
-            for pair in zip(batch.indices.tolist(), batch._own_sums(values["loss"]).isfinite().tolist(), strict=True)
-        ]
-        is_finite = [pair for part in self._ranks.gather(is_finite) for pair in part]
-        culprits = sorted({index for index, finite in is_finite if not finite})
-        suspects = culprits or sorted({index for index, _ in is_finite})
-        more = len(suspects) - _SAMPLES_NAMED
-        error = TrainingError(
-            f"step {self.step} has loss {metrics['loss']} and gradient norm {metrics['grad_norm']}, on the samples "
-            f"{suspects[:_SAMPLES_NAMED]}{f' and {more} more' if more > 0 else ''}. It was not applied. "
-            "Lower the learning rate, or check those samples' weights and log-probs."
-        )
-        error.samples = tuple(culprits)
-        return error
+    def _source_losses(self, step: Step, result: StepResult) -> dict[str, float]:
+        """Return `loss/N` for each source N of a mixture that has a target: the step's loss if it had no other."""
+        if step.builder is None:
+            return {}
+        starts = [own[0] for own in step.builder.of_stream.source.sources.shard_starts]
+        if len(starts) == 1:
+            return {}
+        sums = torch.zeros(len(starts), 2, dtype=torch.float64)
+        for batch, values in result.terms:
+            losses = batch.partial_sums(values["loss"]).cpu().double()
+            shares = batch.partial_sums(batch.cpu_targets().double())
+            if self.objective.is_by_rollout:
+                shares /= torch.from_numpy(np.maximum(step.counts.rollout_targets[batch.plan.rollouts], 1))
+            sources = torch.from_numpy(np.searchsorted(starts, batch.plan.indices, "right") - 1)
+            sums.index_add_(0, sources, torch.stack([losses, shares], 1))
+        losses, shares = self._ranks.sum(sums).T
+        if self.objective.reduction != "sum":
+            losses = losses * shares.sum() / shares
+        return {f"loss/{number}": losses[number].item() for number in shares.nonzero()[:, 0].tolist()}

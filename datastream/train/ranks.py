@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch import Tensor
 
-from datastream.errors import ConfigError, DatastreamError
+from datastream.errors import ConfigError, DatastreamError, on_all_ranks
 from datastream.stream.parallel import Parallel, world
 
 _Value = TypeVar("_Value")
@@ -48,13 +48,6 @@ class Ranks:
             dist.all_gather_object(values, value, self.cpu_group)
         return values
 
-    def of_first(self, value: _Value) -> _Value:
-        """Return the first rank's value."""
-        values = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(values, 0, self.cpu_group)
-        return values[0]
-
     def broadcast(self, value: _Value) -> _Value:
         """Return the first rank's value."""
         values = [value]
@@ -77,4 +70,4 @@ class Ranks:
         except (DatastreamError, OSError) as error:
             failure = error
         for first_failure in filter(None, self.gather(failure)):
-            raise first_failure
+            raise on_all_ranks(first_failure)

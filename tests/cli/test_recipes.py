@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from datastream import Mixture, Sample, Samples, open_dataset, write_dataset
+from datastream import DataStream, Mixture, Sample, Samples, open_dataset, write_dataset
 from datastream.attribution import attribute
-from datastream.errors import ConfigError, DatastreamWarning
+from datastream.errors import ConfigError
 from datastream.rollout import group_advantages
 from datastream.train import LossConfig, OptimizerConfig, Role, TrainConfig, Trainer
-from datastream.train.run.measures import warn_of_sampler_gap
 from tests.cli.test_train import (  # noqa: F401  (fixtures)
     _in_a_folder_with_a_model_and_data,
     assert_ok,
@@ -20,12 +19,13 @@ from tests.cli.test_train import (  # noqa: F401  (fixtures)
     train,
     trained_weights,
 )
-from tests.losses.plain import PAIRS, TOP, plain_loss
+from tests.losses.plain import PAIRS, TOP, UNUSED, plain_loss
 from tests.oracle import assert_close, gradient
 from tests.oracle import plain_loss as plain_cross_entropy
 from tests.train.plain import ROLLOUTS, fresh, log_probs_of, other_model, trainer_of, weights_of, without
 
 SGD = "--optimizer", "sgd", "--lr", "0.1", "--schedule", "constant", "--max-grad-norm", "0"
+GSPO = LossConfig(name="gspo", clip=(0.9997, 1.0004), reduction="rollout_mean")  # as its authors have it
 BARE = [
     dataclasses.replace(
         without(sample, "advantages", "old_log_probs", "rollout_log_probs", "ref_log_probs"), channels={}
@@ -41,8 +41,8 @@ def scored_by(model, samples, channel):
 
 def plain_sgd(samples, loss, steps):
     model, logged = fresh(), []
-    for _ in range(steps):
-        value, measures = plain_loss(model, samples, loss)
+    for number in range(steps):
+        value, measures = plain_loss(model, samples(number) if callable(samples) else samples, loss, fresh())
         logged.append(measures | {"loss": value.item()})
         step = 0.1 * gradient(value, model.parameters())
         torch.nn.utils.vector_to_parameters(weights_of(model).detach() - step, model.parameters())
@@ -54,7 +54,9 @@ def test_preferences_follow_a_plain_loop_with_a_reference_model_or_its_stored_sc
     write_dataset("pairs", BARE)
     options = "--loss", name, "--beta", "0.5", "--batch-size", "5" if name == "dpo" else "10", "--epochs", "2", *SGD
     assert_ok(train(*options, "--max-tokens", "24", "--eval-data", "pairs", data="pairs"))
-    model, logged = plain_sgd(scored_by(fresh(), BARE, "ref_log_probs"), LossConfig(name=name, beta=0.5), 2)
+    scored = scored_by(fresh(), BARE, "ref_log_probs")
+    in_turn = [step.samples for step in DataStream(scored, 10, epochs=2).steps()]  # KTO pairs neighbours
+    model, logged = plain_sgd(in_turn.__getitem__, LossConfig(name=name, beta=0.5), 2)
     assert_close(trained_weights(), weights_of(model))
     assert {key: metrics_of()[1][key] for key in logged[1]} == pytest.approx(logged[1], rel=1e-3)
     assert metrics_of()[1]["eval_margin"] > metrics_of()[1]["margin"] > 0
@@ -77,7 +79,7 @@ def test_what_is_no_pair_is_refused_before_the_first_step_by_its_group(train):  
         [
             (BARE[:-1], (), "the group 'q4' (sample 10) is not a preference pair"),
             (ROLLOUTS, (), "sample 0, which has no group_id, is not a preference pair"),
-            (BARE, ("--max-length", "13", "--overlong", "truncate"), "has over 13 tokens in an answer"),
+            (BARE, ("--max-length", "13", "--overlong", "truncate"), "has an answer that max_length cuts"),
             (Samples(missing, TOP), (), "the group 'q3' (sample 8) has no ref_log_probs"),
             (BARE, ("--correction", "token_mask"), "applies only to RL losses"),
         ]
@@ -95,7 +97,7 @@ def test_rewards_alone_give_advantages_old_log_probs_and_several_passes(train): 
     samples = [
         dataclasses.replace(s, rollout_log_probs=s.old_log_probs, ref_log_probs=s.old_log_probs) for s in prepared
     ]
-    model, logged = plain_sgd(samples, LossConfig(name="gspo"), 3)
+    model, logged = plain_sgd(samples, GSPO, 3)
     assert_close(trained_weights(), weights_of(model))
     (step,) = metrics_of()
     assert (step["reward"], step["truncated_fraction"], step["samples"]) == (0.5, 0.1, len(BARE))
@@ -105,7 +107,7 @@ def test_rewards_alone_give_advantages_old_log_probs_and_several_passes(train): 
 def test_each_pass_over_mini_batches_trains_every_rollout_once_and_whole(train, monkeypatch):  # noqa: F811
     seen, update = [], Trainer.update
     monkeypatch.setattr(
-        Trainer, "update", lambda *given: seen.append([s.rollout_id for s in given[2]]) or update(*given)
+        Trainer, "update", lambda *given: seen.append([s.rollout_id for s in given[2].samples]) or update(*given)
     )
     write_dataset("rewards", BARE)
     options = "--loss", "ppo", "--batch-size", "5", "--old-log-probs", "--passes", "2", "--mini-batches", "3"
@@ -150,7 +152,8 @@ def test_score_prints_the_loss_and_stores_a_teachers_top_k_that_training_reads(t
 
 def test_the_attribution_of_a_pair_is_the_slope_of_its_run():
     config = TrainConfig(
-        loss=LossConfig(name="dpo", beta=0.5), optimizer=OptimizerConfig(name="sgd", lr=0.1, max_grad_norm=0)
+        loss=LossConfig(name="dpo", beta=0.5, ignore=UNUSED),
+        optimizer=OptimizerConfig(name="sgd", lr=0.1, max_grad_norm=0),
     )
     query = [Sample([1, 2, 3, 4], 3)]
 
@@ -162,10 +165,10 @@ def test_the_attribution_of_a_pair_is_the_slope_of_its_run():
     scores = attribute(fresh(), PAIRS, query, config).scores
     assert scores[:2].sum() == pytest.approx((query_loss(1.1) - query_loss(0.9)) / 0.2, rel=2e-2)
     with pytest.raises(ConfigError, match="sums over a rollout"):
-        attribute(fresh(), PAIRS, query, TrainConfig(loss=LossConfig(name="gspo")))
+        attribute(fresh(), PAIRS, query, TrainConfig(loss=LossConfig(name="gspo", ignore=UNUSED)))
 
 
-def test_log_probs_from_before_the_temperature_get_a_warning_and_the_right_ones_none():
+def test_log_probs_from_before_the_temperature_show_in_the_sampler_gap():
     model = fresh()
     trainer = trainer_of(model, loss=LossConfig(name="ppo"), temperature=0.7)
     gaps = []
@@ -174,6 +177,4 @@ def test_log_probs_from_before_the_temperature_get_a_warning_and_the_right_ones_
         gaps.append(
             trainer.update(Role.ACTOR, group_advantages(BARE).with_channel("rollout_log_probs", sampled))["sampler_gap"]
         )
-    warn_of_sampler_gap(gaps[0], 0.7)
-    with pytest.warns(DatastreamWarning, match="processed_logprobs"):
-        warn_of_sampler_gap(gaps[1], 0.7)
+    assert gaps[0] < 1e-5 < 0.08 < gaps[1]

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import multiprocessing
@@ -14,18 +15,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from datastream import DataStream, Sample, Samples, wire, write_dataset
 from datastream.cli import main
-from datastream.errors import DatastreamWarning, QueueError, TrainingError
+from datastream.errors import QueueError, TrainingError
+from datastream.rollout.groups import Outcomes
 from datastream.train import TrainConfig, latest_weights
 from datastream.train.run import data as train_data
 from datastream.train.run.loop import process_group
-from datastream.train.run.measures import reward_measures
 from tests.conftest import ROOT
 from tests.convert.helpers import byte_tokenizer, real_template
 from tests.models import new_model
 from tests.oracle import assert_close, plain_loss
 from tests.ranks import run_on_ranks
 from tests.store.test_remote import far, reads
-from tests.train.plain import ROLLOUTS, fresh, weights_of, without
+from tests.train.plain import ROLLOUTS, TAUGHT, fresh, weights_of, without
 from tests.trees import distinct_prefixes, groups_behind_a_prompt
 
 CHATS = ROOT / "examples" / "chats.jsonl"
@@ -37,7 +38,8 @@ def _in_a_folder_with_a_model_and_data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("DATASTREAM_TOKEN", raising=False)
     fresh().save_pretrained("model")
-    write_dataset("rollouts", ROLLOUTS)
+    write_dataset("rollouts", [without(sample, "advantages") for sample in ROLLOUTS])
+    write_dataset("advantages", ROLLOUTS)
 
 
 @pytest.fixture
@@ -145,27 +147,38 @@ def test_train_refuses_before_the_first_step(train):
     assert_refused(train(data=written("long", Sample([1] * 300, 1))), "sample 1 has 300 tokens", "context is 128")
     assert_refused(train(data=written("idle", Sample([1], 0))), "no trained token")
     assert_refused(train("--loss", "ppo", data="ids"), "needs the channel advantages")
-    write_dataset("partly", [*ROLLOUTS, without(ROLLOUTS[0], "teacher_log_probs")])
-    assert_refused(train("--loss", "distillation", data="partly"), "sample 9: teacher_log_probs is unset")
+    write_dataset("partly", [*TAUGHT, ROLLOUTS[0]])
+    assert_refused(
+        train("--loss", "distillation", "--ignore-channel", "advantages", data="partly"),
+        "sample 9: teacher_log_probs is unset",
+    )
     (shard,) = Path("rollouts").glob("*.arrow")
     shard.write_bytes(shard.read_bytes().replace(b"split", b"spilt"))
     assert_refused(train(), shard.name)
     assert not Path("run").exists()
 
 
-def test_rejected_answers_are_not_imitated_without_a_warning(train):
-    write_dataset("pairs", [Sample([1, 2], 1, metadata={"rejected": value}) for value in (True, False, "rejected")])
-    with pytest.raises(DatastreamWarning, match="1 of 3 samples are rejected answers"):
-        train(data="pairs")
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"reward": 0, "metadata": {"rejected": True}}, "1 of 2 samples are rejected answers"),
+        ({"reward": 0}, "differ"),
+        ({"advantages": [-1]}, "the channel advantages"),
+        ({"teacher_log_probs": [-1]}, "--loss distillation"),
+    ],
+)
+def test_signal_for_another_loss_is_imitated_only_if_the_loss_is_named(train, fields, cause):
+    write_dataset("bad", [Sample([1, 2], 1, reward=1, group_id="q"), Sample([1, 3], 1, group_id="q", **fields)])
+    assert_refused(train(data="bad"), cause, "--loss cross_entropy")
     assert not Path("run").exists()
+    assert_ok(train("--loss", "cross_entropy", data="bad"))
 
 
 def test_a_remote_dataset_is_fetched_only_as_far_as_it_is_trained_on(train, monkeypatch):
-    samples = [Sample([1] * 100, 1, metadata={"rejected": True})] * 400
+    samples = [Sample([1] * 100, 1, reward=0, metadata={"rejected": True})] * 400
     local = write_dataset(Path("data").absolute(), samples, shard_bytes=1000)
     monkeypatch.setattr(train_data, "open_dataset", lambda _: far(local))
-    with pytest.raises(DatastreamWarning, match="rejected answers"):
-        train("--steps", 1, "--batch-size", 2, data="s3://bucket/data")
+    assert_refused(train("--steps", 1, "--batch-size", 2, data="s3://bucket/data"), "rejected answers")
     assert 0 < len(reads(local)) < len(local.manifest.shards) / 2
 
 
@@ -229,7 +242,8 @@ def command_line(folder, arguments):
 
 def test_a_run_on_two_sharded_context_ranks_resumes_on_one(train, tmp_path):
     options = ["--steps", 4, "--batch-size", 3, "--optimizer", "sgd", "--lr", 0.1, "--loss", "ppo", "--save-every", 2]
-    arguments = ["train", "rollouts", "--model", "model", "--out", "run", *options, "--cp", 2, "--strategy", "fsdp"]
+    train = functools.partial(train, data="advantages")
+    arguments = ["train", "advantages", "--model", "model", "--out", "run", *options, "--cp", 2, "--strategy", "fsdp"]
     assert run_on_ranks(command_line, 2, tmp_path, arguments) == [0, 0]
     on_two = trained_weights()
     shutil.rmtree("run/checkpoints/000004")
@@ -250,8 +264,8 @@ def test_the_golden_run_of_version_1_resumes(train):
     np.testing.assert_allclose([line["loss"] for line in metrics_of()], [line["loss"] for line in logged], rtol=1e-5)
     assert len(logged) == 4
 
-    Path("run/run.json").write_text('{"format_version": 2}')
-    assert_refused(train("--resume", data="data"), "run.json has format version 2")
+    Path("run/run.json").write_text('{"format_version": 3}')
+    assert_refused(train("--resume", data="data"), "run.json has format version 3")
 
 
 @pytest.mark.filterwarnings("ignore:the first rollouts' log-probs differ")  # they are random
@@ -303,8 +317,8 @@ def test_each_evaluation_set_is_measured_and_the_chosen_layers_are_counted(train
 def test_each_part_of_a_dictionary_reward_is_logged_once_for_each_rollout():
     turns = [Sample([1, 2], 1, rollout_id="a", reward={"right": right, "short": 1.0}) for right in (0.0, 1.0)]
     step = Samples([*turns, Sample([1, 2], 1, reward={"right": 0.0})])
-    assert reward_measures(step, None) == {"reward/right": 0.5, "reward/short": 1.0, "truncated_fraction": 0}
-    assert reward_measures(step, "right")["reward"] == 0.5
+    assert Outcomes.of(step).measures(None) == {"reward/right": 0.5, "reward/short": 1.0, "truncated_fraction": 0}
+    assert Outcomes.of(step).measures("right")["reward"] == 0.5
 
 
 @pytest.mark.usefixtures("chats")
@@ -333,6 +347,7 @@ def test_a_rank_that_loses_another_says_so_in_one_message():
 def test_the_command_shares_prefixes_where_that_pays_and_says_so(train, run):
     samples = groups_behind_a_prompt(groups=4)
     write_dataset("groups", samples)
+    train = functools.partial(train, "--loss", "cross_entropy")
     options = "--keep-groups", "--batch-size", "4", "--optimizer", "sgd", "--lr", "0.1"
     gain = sum(len(sample.tokens) for sample in samples) / distinct_prefixes(samples)
     assert f"and {gain:.2f} times fewer in one of 8 groups" in run("stats", "groups")[1]

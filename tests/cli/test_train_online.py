@@ -14,7 +14,7 @@ import torch
 from datastream import AdapterRef, Sample, Samples, wire
 from datastream.cli import main
 from datastream.train import LossConfig, Trainer
-from tests.cli.test_recipes import plain_sgd
+from tests.cli.test_recipes import GSPO, plain_sgd
 from tests.cli.test_train import assert_ok, assert_refused, metrics_of, trained_weights
 from tests.images import drawn, save_processor
 from tests.model.plain import gradient_of
@@ -223,7 +223,7 @@ def test_two_ranks_train_coupled_losses_on_trees_and_images_as_a_plain_loop_and_
             commands.append(["train", url, *SGD, *options, f"--out={name}", "--steps=1", "--bad-rollouts=skip"])
         run_on_ranks(train_each_here, 2, Path.cwd(), commands)
     spelt_out = [replace(s, loss_weights=[1] * s.response_length, ref_log_probs=s.old_log_probs) for s in turns]
-    expected, _ = plain_sgd(spelt_out, LossConfig(name="gspo"), 1)
+    expected, _ = plain_sgd(spelt_out, GSPO, 1)
     assert_close(weights_of(type(expected).from_pretrained("gspo/model")), weights_of(expected))
     for name in ("shares", "whole"):  # one pass, and then a second
         (-torch.cat(list(plain_log_probs(model, "qwen3_vl"))).mean()).backward()
@@ -267,7 +267,7 @@ def test_another_run_is_refused_unless_it_asks_for_the_old_rollouts(train, queue
     other_model().save_pretrained("other")
     assert_refused(train(*options, "--steps", 2, model="other", out="first"), "step 1 needs 4 rollouts")
     assert_refused(train(*options, "--steps", 1), "serves the run first-", "--old-rollouts")
-    assert_refused(train(*options, "--steps", 2, "--resume", out="first"), "serves the run first-")
+    assert_refused(train(*options, "--steps", 2, "--resume", out="first"), "model was 'other'")
     assert_ok(train(*options, "--steps", 1, "--old-rollouts", "train"))
     assert_close(trained_weights(), plain_weights(groups, 2))
 

@@ -1,28 +1,37 @@
 """Other people's loops, on real ranks, against a plain loop over the samples."""
 
+import copy
+import dataclasses
+import functools
+
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parameters_to_vector
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 from datastream import DataStream, LogProbModel, Parallel, Sample, write_dataset
 from datastream.errors import ConfigError
 from datastream.interop.transformers import StreamTrainer
+from datastream.losses import cross_entropy
 from examples import ddp_loop
 from tests import oracle
 from tests.models import new_model
 from tests.ranks import run_on_ranks
-from tests.strategies import USER_CHANNELS, random_samples
+from tests.strategies import random_samples
 from tests.stream.helpers import order
+from tests.vision import conversations, plain_log_probs, vision_model
 
-SAMPLES = random_samples(2, 25, rollouts=True)
+SAMPLES = [
+    dataclasses.replace(sample, advantages=None, teacher_log_probs=None, reward=None, channels={})
+    for sample in random_samples(2, 25, rollouts=True)
+]
 RATE = 0.1
 
 
 @pytest.fixture
 def path(tmp_path):
-    return write_dataset(tmp_path / "data", SAMPLES, channels=USER_CHANNELS).location
+    return write_dataset(tmp_path / "data", SAMPLES).location
 
 
 def change(model):
@@ -40,13 +49,12 @@ def plain_run(steps, reduction="token_mean"):
     return model, torch.tensor([loss.item() for loss in losses])
 
 
-def new_trainer(folder, stream, eval_dataset=None, reduction="token_mean", kind="llama", **settings):
+def new_trainer(folder, stream, eval_dataset=None, reduction="token_mean", kind="llama", of=StreamTrainer, **settings):
     plain = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0}
     quiet = {"use_cpu": True, "logging_steps": 1, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
     arguments = TrainingArguments(str(folder), **plain | quiet | {"num_train_epochs": 1} | settings)
-    return StreamTrainer(
-        new_model(kind), arguments, train_dataset=stream, eval_dataset=eval_dataset, reduction=reduction
-    )
+    model = new_model(kind) if isinstance(kind, str) else kind
+    return of(model, arguments, train_dataset=stream, eval_dataset=eval_dataset, reduction=reduction)
 
 
 def run_example(path):
@@ -65,7 +73,7 @@ def test_the_ddp_example_on_two_ranks_equals_a_plain_loop(path):
 
 def run_trainer(path, folder):
     results = {}
-    for layout, reduction, max_tokens in (("padded", "token_mean", None), ("packed", "rollout_mean", 14)):
+    for layout, reduction, max_tokens in (("padded", "token_mean", None), ("tree", "rollout_mean", 14)):
         stream = DataStream(path, batch_size=6, layout=layout, parallel=Parallel.from_world())
         steps = stream.steps(max_tokens) if max_tokens else stream
         trainer = new_trainer(folder, steps, steps, reduction)
@@ -116,12 +124,38 @@ def test_a_setting_that_the_stream_would_override_is_refused(path, tmp_path, set
         new_trainer(tmp_path, DataStream(path), **settings).train()
 
 
-@pytest.mark.parametrize("kind", ["bloom", "mamba", "lfm2"])
-def test_stream_trainer_refuses_to_pack_a_model_whose_samples_would_meet_and_is_exact_padded(kind, tmp_path):
-    samples = [Sample(range(1, 4 + n), 3) for n in range(4)]
-    with pytest.raises(ConfigError, match='Use layout="padded"'):
-        new_trainer(tmp_path, DataStream(samples, layout="packed"), kind=kind).train()
-    trainer, model = new_trainer(tmp_path, DataStream(samples), kind=kind), new_model(kind)
+class WithLogits(StreamTrainer):
+    def per_token_loss(self, logits, batch):
+        return 2 * super().per_token_loss(logits, batch)
+
+
+def gradient_taken(trainer, start):
     trainer.train()
-    moved = parameters_to_vector(model.parameters()) - parameters_to_vector(trainer.model.parameters())
-    oracle.assert_close(moved / RATE, oracle.gradient(oracle.plain_loss(model, samples, range(4)), model.parameters()))
+    return (parameters_to_vector(start.parameters()) - parameters_to_vector(trainer.model.parameters())).detach() / RATE
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mamba", "lfm2"])
+def test_stream_trainer_is_exact_on_trees_of_any_model_and_a_loss_of_the_logits_on_padded_rows(kind, tmp_path):
+    samples, model = [Sample(range(1, 4 + n), 3) for n in range(4)], new_model(kind)
+    expected = oracle.gradient(oracle.plain_loss(model, samples, range(4)), model.parameters())
+    trainer = new_trainer(tmp_path, DataStream(samples, layout="tree"), kind=kind)
+    oracle.assert_close(gradient_taken(trainer, model), expected)
+    assert trainer.model(torch.tensor([[1, 2]])).logits.ndim == 3
+    with pytest.raises(ConfigError, match='Use layout="padded"'):
+        new_trainer(tmp_path, DataStream(samples, layout="packed"), kind=kind, of=WithLogits).train()
+    trainer = new_trainer(tmp_path, DataStream(samples), kind=kind, of=WithLogits)
+    oracle.assert_close(gradient_taken(trainer, model), 2 * expected)
+
+
+def test_stream_trainer_takes_packed_images(tmp_path):
+    model, samples = vision_model("llava"), conversations("llava")[0]
+    named = functools.partial(StreamTrainer, loss=cross_entropy)  # they have advantages too
+    expected = oracle.gradient(-torch.cat(list(plain_log_probs(model, "llava"))).mean(), model.parameters())
+    trainer = new_trainer(tmp_path, DataStream(samples, layout="packed"), kind=copy.deepcopy(model), of=named)
+    oracle.assert_close(gradient_taken(trainer, model), expected, 1e-4)  # the step is taken back from float32 weights
+
+
+def test_the_stock_trainer_is_told_of_the_right_one(tmp_path):
+    arguments = TrainingArguments(str(tmp_path), use_cpu=True, report_to=[])
+    with pytest.raises(ConfigError, match="StreamTrainer in place of Trainer"):
+        Trainer(new_model(), arguments, train_dataset=DataStream(SAMPLES)).train()

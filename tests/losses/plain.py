@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 
+import msgspec
 import numpy as np
 import torch
 
@@ -63,15 +64,23 @@ _BOUNDS = {"correction_bounds": (0.7, 1.3)}
 LOSSES = [
     LossConfig(name="dpo", beta=0.3),
     LossConfig(name="simpo", beta=2.0, gamma=0.4),
-    LossConfig(name="kto", beta=0.3),
     LossConfig(name="gspo", clip=(0.9, 1.1), reduction="rollout_mean"),
     LossConfig(name="topk_distillation"),
-    LossConfig(name="ppo", correction="token_mask", entropy_coef=0.1, **_BOUNDS),
+    LossConfig(name="ppo", clip=(0.8, 1.2), correction="token_mask", entropy_coef=0.1, **_BOUNDS),
     LossConfig(name="importance_sampling", correction="token_truncate", filter_zero_advantages=False, **_BOUNDS),
-    LossConfig(name="cispo", correction="rollout_truncate", **_BOUNDS),
-    LossConfig(name="gspo", correction="rollout_mask", kl_coef=0.2, correction_bounds=(0.4, 1.5)),
+    LossConfig(name="cispo", clip=(0.8, 1.2), correction="rollout_truncate", **_BOUNDS),
+    LossConfig(
+        name="gspo",
+        clip=(0.8, 1.2),
+        reduction="token_mean",
+        correction="rollout_mask",
+        kl_coef=0.2,
+        correction_bounds=(0.4, 1.5),
+    ),
     LossConfig(name=f"{__name__}:spread"),
 ]
+UNUSED = ("advantages", "teacher_top_ids")  # the pairs have the signal of every loss
+LOSSES = [msgspec.structs.replace(loss, ignore=UNUSED) for loss in LOSSES]
 
 
 def label(loss):
@@ -94,10 +103,25 @@ def _rollouts(model, samples):
     return [{name: torch.stack(values) for name, values in own.items()} | facts[key] for key, own in tokens.items()]
 
 
-def plain_preference_loss(rollouts, loss):
+def plain_reference_point(model, reference, samples):
+    """KTO's: the mean log-ratio of each rollout's prompt with the answer of the rollout before it, or 0."""
+    rollouts, total = defaultdict(list), 0
+    for number, sample in enumerate(samples):
+        rollouts[sample.rollout_id or number].append(sample)
+    rollouts = list(rollouts.values())
+    for number, (asker, *_) in enumerate(rollouts):
+        prompt = asker.tokens[: target_positions(asker)[0]].tolist()
+        for other in rollouts[number - 1]:
+            first, *_ = places = target_positions(other)
+            tokens = torch.tensor([*prompt, *other.tokens[first:].tolist()])
+            gaps = model(tokens[None]).logits[0].log_softmax(-1) - reference(tokens[None]).logits[0].log_softmax(-1)
+            total += sum(gaps[t - first + len(prompt) - 1, other.tokens[t]].item() for t in places)
+    return max(total / len(rollouts), 0)
+
+
+def plain_preference_loss(rollouts, loss, point):
     """Return the loss, and each pair's or rollout's margin."""
     if loss.name == "kto":
-        point = max(sum((r["new"] - r["ref"]).sum().item() for r in rollouts) / len(rollouts), 0)
         margins = [loss.beta * (1 if r["reward"] else -1) * ((r["new"] - r["ref"]).sum() - point) for r in rollouts]
         terms = [r["loss_weights"][0] * (1 - margin.sigmoid()) for r, margin in zip(rollouts, margins, strict=True)]
         return sum(terms) / len(terms), margins
@@ -140,10 +164,11 @@ def _token_losses(r, rollouts, loss):
     return losses - loss.entropy_coef * entropy + loss.kl_coef * (gap.exp() - gap - 1)
 
 
-def plain_loss(model, samples, loss):
+def plain_loss(model, samples, loss, reference=None):
     rollouts = _rollouts(model, samples)
     if loss.name in ("dpo", "simpo", "kto"):
-        value, margins = plain_preference_loss(rollouts, loss)
+        point = plain_reference_point(model, reference, samples) if loss.name == "kto" else None
+        value, margins = plain_preference_loss(rollouts, loss, point)
         margins = torch.stack(margins).detach()
         return value, {"margin": margins.mean().item(), "accuracy": (margins > 0).float().mean().item()}
     terms = [r["loss_weights"] * _token_losses(r, rollouts, loss) for r in rollouts]

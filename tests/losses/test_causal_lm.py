@@ -50,7 +50,7 @@ def test_called_on_a_batch_it_equals_a_plain_loop_with_the_stored_weights(sample
     stream = DataStream(Samples(samples, USER_CHANNELS), layout=layout, shift=shift, per_token=per_token)
     stream.weights.uniform_(generator=torch.Generator().manual_seed(0))
     batch = stream[0]
-    logits = model(**batch.model_inputs()).logits
+    logits = model(**batch.model_inputs(model)).logits
     of_means = sum(oracle.plain_loss(model, samples, [i], weights=stream.weights) for i in everyone)
     oracle.assert_close(weighted_causal_lm_ce(logits, **batch, reduction="sum_of_means"), of_means)
     loss, expected = (
@@ -59,6 +59,14 @@ def test_called_on_a_batch_it_equals_a_plain_loop_with_the_stored_weights(sample
     )
     oracle.assert_close(loss, expected)
     oracle.assert_close(*(oracle.gradient(value, model.parameters()) for value in (loss, expected)))
+
+
+def test_the_losses_of_a_steps_micro_batches_add_up_to_that_of_the_step():
+    model, samples = shared_model(), [Sample(range(1, 3 + n), 1 + n) for n in range(6)]
+    step = DataStream(samples).steps(max_tokens=9)[0]
+    loss = sum(weighted_causal_lm_ce(model(**batch.model_inputs()).logits, **batch) for batch in step)
+    assert len(step) > 2
+    oracle.assert_close(loss, oracle.plain_loss(model, samples, range(6)))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text"])
@@ -105,7 +113,8 @@ def test_bad_arguments_are_refused(arguments, message):
         weighted_causal_lm_ce(torch.zeros(2, 3, 5), **{"labels": torch.zeros(2, 3), **arguments})
 
 
-def test_the_mean_of_each_packed_sample_is_refused_on_a_context_slice():
-    batch = DataStream([Sample([1, 2, 3, 4], 3)], layout="packed", parallel=Parallel(cp_size=2))[0]
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_the_mean_of_each_sample_is_refused_on_a_context_slice(layout):
+    batch = DataStream([Sample([1, 2, 3, 4], 3)], layout=layout, parallel=Parallel(cp_size=2))[0]
     with pytest.raises(DatastreamError, match="needs whole samples"):
         weighted_causal_lm_ce(torch.zeros(1, 2, 5), **batch, reduction="sum_of_means")

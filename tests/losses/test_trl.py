@@ -1,4 +1,4 @@
-"""DPO and SimPO against TRL's own trainers, on the same pairs and the same model."""
+"""DPO, SimPO and KTO against TRL's own trainers, on the same pairs and the same model."""
 
 import numpy as np
 import pytest
@@ -35,7 +35,7 @@ PAIRS = _pairs()
 def assert_same(theirs, model, loss, reference=None):
     theirs.backward()
     expected = gradient_of(model)
-    batches = DataStream(PAIRS, layout="tree", keep_groups="step").steps(14)[0]
+    batches = DataStream(PAIRS, layout="tree", keep_groups="step", shuffle=False).steps(14)[0]
     assert step_backward(LogProbModel(model), batches, loss, reference=reference)["loss"] == pytest.approx(
         theirs.item(), rel=1e-5
     )
@@ -78,4 +78,30 @@ def test_simpo_equals_trls(smollm, tmp_path):
     trainer = cpo.CPOTrainer(
         model, cpo.CPOConfig(str(tmp_path), **options, **QUIET), train_dataset=unused, processing_class=smollm
     )
-    assert_same(trainer.compute_loss(model, inputs), model, LossConfig(name="simpo", beta=2.0, gamma=0.7))
+    assert_same(trainer.compute_loss(model, inputs), model, LossConfig(name="simpo", gamma=0.7))
+
+
+def test_kto_equals_trls(smollm, tmp_path):
+    import datasets
+    import trl
+
+    model, reference = new_model(vocabulary=len(smollm)), new_model(vocabulary=len(smollm), initializer_range=0.5)
+    answers = [("Two and two", " are four.", True), ("The sky", " is made of wood", False), ("Hello", " there", True)]
+    rows = [dict(zip(("prompt", "completion", "label"), answer, strict=True)) for answer in answers]
+    settings = trl.KTOConfig(str(tmp_path), beta=0.2, per_device_train_batch_size=3, **QUIET)
+    data = datasets.Dataset.from_list(rows)
+    trainer = trl.KTOTrainer(model, reference, args=settings, train_dataset=data, processing_class=smollm)
+    prepared = list(trainer.train_dataset)  # TRL has shuffled them, and paired each with the one before
+    theirs = trainer.compute_loss(model, trainer.data_collator(prepared))
+    theirs.backward()
+    expected = gradient_of(model)
+
+    samples = [
+        Sample(row["prompt_ids"] + row["completion_ids"], len(row["completion_ids"]), reward=float(row["label"]))
+        for row in prepared
+    ]
+    step = DataStream(samples, layout="packed", shuffle=False).steps(9)[0]
+    ours = step_backward(LogProbModel(model), step, LossConfig(name="kto", beta=0.2), reference=LogProbModel(reference))
+    assert (len(step), ours["kl"] > 0) == (3, True)
+    assert ours["loss"] == pytest.approx(theirs.item(), rel=1e-5)
+    assert_close(gradient_of(model), expected)

@@ -34,7 +34,7 @@ LEAKING_IN_OLDER_RELEASES = {("opt", "packed"), ("gpt_oss", "packed")}
 def leaks(model, batch):
     last = slice(sum(batch.lengths[:-1]), sum(batch.lengths))
     alone = model(batch["input_ids"][:, last]).logits
-    return not model(**batch.model_inputs()).logits[:, last].allclose(alone, atol=1e-4)
+    return not model(**batch.unchecked_inputs()).logits[:, last].allclose(alone, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -46,13 +46,24 @@ def test_a_models_own_forward_pass_is_exact_or_refused_with_the_layout_to_use(ki
             instead = "a lower max_length" if kind == "phi3" else 'layout="padded"'
             with pytest.raises(ConfigError, match=f"{cause}.*Use {instead}, or datastream.LogProbModel"):
                 batch.model_inputs(model)
-            assert "input_ids" in batch.model_inputs()
         elif (kind, layout) in LEAKING_IN_OLDER_RELEASES and leaks(model, batch):
             with pytest.raises(ConfigError, match="its attention does not stop at the end of a sample"):
                 batch.model_inputs(model)
         else:
             losses = per_token_ce(model(**batch.model_inputs(model)).logits, **batch)
             assert_close(gradient((losses * batch.token_weights()).sum(), model.parameters()), plain_gradient(kind))
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_packed_batch_or_a_tree_does_not_get_into_a_model_untried(kind):
+    model = new_model(kind)
+    for layout in ("packed", "tree"):
+        batch = DataStream(ROLLOUTS, layout=layout)[0]
+        for arguments in (batch, {key: tensor.to("cpu", copy=True) for key, tensor in batch.items()}):
+            with pytest.raises(ConfigError, match=r"model\(\*\*batch\) would let.*LogProbModel"):
+                model(**arguments)
+        with pytest.raises(ConfigError, match=r"model_inputs\(model\)|is a tree"):
+            batch.model_inputs()
 
 
 def test_a_model_whose_config_hides_that_it_mixes_samples_is_found_out_by_trial():

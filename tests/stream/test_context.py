@@ -111,9 +111,11 @@ def test_a_slice_is_not_handed_to_stock_attention():
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "gemma3_text"])
 def test_changing_one_sample_of_a_packed_row_leaves_its_neighbours_logits_alone(kind, attention):
+    model = shared_model(kind, attention)
+
     def logits(middle, **overrides):
         batch = DataStream([Sample([1, 2, 3], 1), Sample(middle, 1), Sample([7, 8], 1)], layout="packed", shuffle=False)
-        return shared_model(kind, attention)(**batch[0].model_inputs() | overrides).logits[0]
+        return model(**batch[0].model_inputs(model) | overrides).logits[0]
 
     first, second = logits([4, 5]), logits([9, 9])
     assert (first != second).any(dim=1).tolist() == [False] * 3 + [True] * 2 + [False] * 2

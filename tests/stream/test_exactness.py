@@ -145,7 +145,7 @@ def test_the_loss_and_the_gradients_of_a_model_and_of_the_weights_equal_a_plain_
         )
         stream.weights = weights = random_weights(stream).requires_grad_() if weights is None else weights
         for batch in stream.steps(max_tokens)[0]:
-            losses = per_token_ce(model(**batch.model_inputs()).logits, **batch)
+            losses = per_token_ce(model(**batch.model_inputs(model)).logits, **batch)
             loss = loss + (losses * batch.token_weights(reduction)).sum()
     expected = (
         oracle.plain_loss(model, samples, range(len(samples)), reduction, weights, max_length) + 0 * weights.sum()
@@ -174,7 +174,7 @@ def test_one_token_of_weight_one_gives_exactly_that_tokens_loss(layout, shift):
     model = shared_model()
     samples = [Sample([3, 4, 5], 3, loss_weights=[0, 0, 0]), Sample([6, 7, 8, 9, 10], 3, loss_weights=[0, 1, 0])]
     batch = DataStream(samples, layout=layout, shift=shift)[0]
-    loss = (per_token_ce(model(**batch.model_inputs()).logits, **batch) * batch.token_weights("sum")).sum()
+    loss = (per_token_ce(model(**batch.model_inputs(model)).logits, **batch) * batch.token_weights("sum")).sum()
     oracle.assert_close(loss, -model(torch.tensor([[6, 7, 8]])).logits[0, -1].log_softmax(-1)[9])
 
 
@@ -188,7 +188,7 @@ def test_a_rollout_of_three_samples_counts_once():
     pieces = [Sample([1, 2, 3], 2, rollout_id="long") for _ in range(3)]
     (batch,) = DataStream([pieces[0], Sample([1, 2], 1), *pieces[1:]], batch_size=2, shuffle=False)
     assert batch.indices.tolist() == [0, 2, 3, 1]
-    assert batch.sum_by_sample(batch.token_weights("rollout_mean")).tolist() == pytest.approx([1 / 6] * 3 + [1 / 2])
+    assert batch.sample_sums(batch.token_weights("rollout_mean")).tolist() == pytest.approx([1 / 6] * 3 + [1 / 2])
 
 
 def test_a_token_with_the_id_of_padding_is_trained():

@@ -82,10 +82,59 @@ def test_resume_on_fewer_ranks_without_workers_repeats_no_sample(path):
     assert steps == list(map(sorted, order(DataStream(path, 8, epochs=2)[2:])))
 
 
-def test_a_loop_goes_on_after_a_break_and_starts_again_after_the_end():
-    loader = DataStream(numbered(3), 1, shuffle=False).loader()
-    assert [order(islice(loader, 1)), order(loader), order(loader)] == [[[0]], [[1], [2]], [[0], [1], [2]]]
+def test_each_pass_is_whole_whether_the_last_one_was_left_early_or_never_saw_its_end():
+    loader, whole = DataStream(numbered(3), 1, shuffle=False).loader(), [[0], [1], [2]]
+    assert [order(islice(loader, 1)), order(loader), order(islice(loader, 3)), order(loader)] == [[[0]], *[whole] * 3]
     assert loader.state_dict()["step"] == 3
+
+
+@pytest.mark.parametrize("size", [{"batch_size": 8}, {"step_tokens": 90}])
+def test_each_pass_has_its_own_order_which_a_peek_leaves_alone_and_a_state_keeps(path, size):
+    stream = DataStream(path, shuffle_window=2, **size)
+    loader, passes = stream.loader(), []
+    for _ in range(3):
+        peeked = order(islice(loader, 1))
+        passes.append(order(loader))
+        assert (peeked, len(passes[-1])) == (passes[-1][:1], len(loader))
+        assert sorted(i for step in passes[-1] for i in step) == list(range(50))
+    assert passes[0] == order(stream) != passes[1] != passes[2] != passes[0]
+
+    loader.sampler.set_epoch(1)
+    resumed = stream.loader(num_workers=1)
+    resumed.load_state_dict(state_after(loader, 2))
+    assert order(islice(resumed, 1)) == passes[1][2:3]
+    assert [order(resumed), order(resumed)] == [passes[1][2:], passes[2]]
+
+
+def test_a_finished_state_has_nothing_left_unless_the_next_epoch_is_asked_for():
+    stream = DataStream(numbered(6), 2)
+    unbroken = stream.loader()
+    state, second = state_after(unbroken, 3), order(unbroken)
+    for epoch, expected in ((0, []), (1, second)):
+        loader = stream.loader()
+        loader.load_state_dict(state)
+        loader.set_epoch(epoch)
+        assert order(loader) == expected
+
+
+def test_a_slice_keeps_its_steps_in_each_pass():
+    loader = DataStream(numbered(20), 2)[:3].loader()
+    assert order(loader) == order(loader)
+
+
+def test_an_overlong_sample_takes_its_rollout_with_it_unless_a_released_state_has_planned_otherwise():
+    data = [Sample([n + 1] * (9 if n == 4 else 3), 1, rollout_id=str(n // 2)) for n in range(12)]
+    golden = json.loads((ROOT / "schemas/golden/v2/loader-states.json").read_text())
+    stream = DataStream(data, **golden["a rollout dropped in part"]["options"])
+    assert {i for step in order(stream) for i in step} == set(range(12)) - {4, 5}
+    resumed = stream.loader()
+    resumed.load_state_dict(state_after(stream.loader(), 1))
+    assert order(resumed) == order(stream[1:])
+    for saved in golden.values():
+        first, second = (DataStream(data, **saved["options"]).loader() for _ in range(2))
+        first.load_state_dict(saved["state"])
+        second.load_state_dict(state_after(first, 1))
+        assert order(second) == saved["remaining_steps"][1:]
 
 
 def test_a_reversed_slice_resumes():
@@ -138,7 +187,7 @@ def test_a_state_notices_other_mixture_weights_and_other_channel_values():
 
 @pytest.mark.parametrize(
     ("edit", "message"),
-    [({"format_version": 2}, "format version 2"), ({"step": "1"}, "damaged"), ({"step": object()}, "state_dict")],
+    [({"format_version": 3}, "format version 3"), ({"step": "1"}, "damaged"), ({"step": object()}, "state_dict")],
 )
 def test_a_damaged_or_newer_state_is_refused(edit, message):
     loader = DataStream(numbered(4)).loader()

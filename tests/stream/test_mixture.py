@@ -62,7 +62,7 @@ def test_equal_ids_in_two_sources_are_two_rollouts():
 def test_a_rollout_that_comes_twice_in_a_step_counts_twice():
     (batch,) = DataStream(Mixture([numbered(1), numbered(3)], [3, 1]), batch_size=4)
     assert Counter(batch.indices.tolist())[0] == 3
-    assert batch.sum_by_sample(batch.token_weights("rollout_mean")).tolist() == [1 / 4] * 4
+    assert batch.sample_sums(batch.token_weights("rollout_mean")).tolist() == [1 / 4] * 4
 
 
 def test_sources_with_different_channels_mix():
@@ -81,7 +81,7 @@ def test_sources_with_different_channels_mix():
 def test_sources_of_different_tokenizers_are_refused(tmp_path):
     first, second = (write_dataset(tmp_path / n, numbered(1), origin=Origin(f"model-{n}", n * 64)) for n in "ab")
     assert Mixture([numbered(1), first, first]).origin == first.origin
-    with pytest.raises(ConfigError, match="source 2 holds tokens of model-b, but source 1 holds tokens of model-a"):
+    with pytest.raises(ConfigError, match=r"b holds tokens of model-b, but .*a holds tokens of model-a"):
         Mixture([numbered(1), first, second])
 
 

@@ -18,6 +18,7 @@ from datastream import (
     open_dataset,
     write_dataset,
 )
+from datastream.stream.counts import Totals
 from tests.models import new_model
 from tests.strategies import USER_CHANNELS, random_samples
 from tests.stream.helpers import assert_same, numbered, order
@@ -44,9 +45,10 @@ def test_a_batch_has_the_documented_keys_shapes_and_dtypes():
         "loss_weights": (torch.float32, [[0, 0, 0.5, 2], [1, 1, 0, 0]]),
         "advantages": (torch.float32, [[0, 0, 3, 4], [0, 0, 0, 0]]),
         "example_weight": (torch.float32, [1, 1]),
+        "step_targets": (torch.int64, 3),
     }
     assert batch.sample_index.tolist() == [[0, 0, 0, 0], [1, 1, -1, -1]]
-    assert (batch.totals, batch.samples) == ((3, 2, 2, 6), samples)
+    assert (batch.totals, batch.samples) == (Totals(3, 2, 2, 6), samples)
     assert batch.to("meta").token_weights("rollout_mean").device.type == "meta"
 
 
@@ -142,10 +144,10 @@ def test_require_refuses_a_sample_with_targets_that_leaves_a_channel_unset():
         first.require("ref_log_probs")
 
 
-def test_sum_by_sample_leaves_out_padding_and_is_differentiable():
+def test_sample_sums_leave_out_padding_and_are_differentiable():
     batch = DataStream([Sample([1, 2, 3], 1), Sample([4], 0)], shuffle=False)[0]
     values = torch.tensor([[1.0, 2, 3], [4, torch.nan, torch.inf]], requires_grad=True)
-    sums = batch.sum_by_sample(values)
+    sums = batch.sample_sums(values)
     assert sums.tolist() == [6, 4]
     assert torch.autograd.grad(sums @ torch.tensor([1.0, 2]), values)[0].tolist() == [[1, 1, 1], [2, 0, 0]]
 
@@ -158,7 +160,7 @@ def test_batches_come_out_of_a_data_loader_whole(path, workers, context):
     assert_same(batches, stream)
     for batch in batches:
         assert isinstance(batch, Batch)
-        assert {value.shape[:2] for value in batch.values()} == {(4, 16)}
+        assert {value.shape[:2] for value in batch.values() if value.ndim} == {(4, 16)}
         assert batch.samples == [SAMPLES[i] for i in batch.indices]
 
 

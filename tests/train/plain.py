@@ -42,8 +42,11 @@ def _rollouts():
     ]
 
 
-ROLLOUTS = _rollouts()
-_STEP = Samples(ROLLOUTS)
+TAUGHT = _rollouts()
+"""They have a teacher's log-probs too."""
+ROLLOUTS = [dataclasses.replace(sample, teacher_log_probs=None) for sample in TAUGHT]
+_STEP = Samples(TAUGHT)
+SFT = LossConfig(name="cross_entropy")
 
 
 def squared(log_probs, batch):
@@ -91,9 +94,9 @@ def log_probs_of(model, sample, temperature=1.0):
 
 def plain_step_loss(model, samples, loss, temperature=1.0):
     log_probs, total = [log_probs_of(model, sample, temperature) for sample in samples], 0
-    for (i, t), weight in token_weights(samples, range(len(samples)), loss.reduction).items():
+    for (i, t), weight in token_weights(samples, range(len(samples)), loss.reduction or "token_mean").items():
         at = functools.partial(_value_at, samples[i], t)
-        total = total + weight * _TOKEN_LOSSES[loss.name](log_probs[i][t], at)
+        total = total + weight * _TOKEN_LOSSES[loss.name or "cross_entropy"](log_probs[i][t], at)
         if loss.kl_coef:
             gap = at("ref_log_probs") - log_probs[i][t]
             total = total + weight * loss.kl_coef * (gap.exp() - gap - 1)
@@ -108,7 +111,7 @@ def _value_at(sample, position, channel):
 def expected(kind, loss):
     """The loss and the gradient of `ROLLOUTS`."""
     model = shared_model(kind, "eager")
-    value = plain_step_loss(model, ROLLOUTS, loss, TEMPERATURE)
+    value = plain_step_loss(model, TAUGHT, loss, TEMPERATURE)
     return value.detach(), gradient(value, model.parameters())
 
 
@@ -122,7 +125,7 @@ def other_model(kind="llama"):
 
 
 def trainer_of(model, **settings):
-    return Trainer({Role.ACTOR: model}, TrainConfig(**{"optimizer": MEASURING} | settings))
+    return Trainer({Role.ACTOR: model}, TrainConfig(**{"optimizer": MEASURING, "loss": SFT} | settings))
 
 
 def measured(trainer, model, step, role=Role.ACTOR, **options):
@@ -148,7 +151,8 @@ def without(sample, *channels):
 
 def one_step(kind, loss, filters=True, model=None, **settings):
     """Measure a step on `ROLLOUTS`, in several micro-batches."""
-    model, loss = model or fresh(kind), msgspec.structs.replace(loss, filter_zero_advantages=filters)
+    unused = {"name": loss.name or "cross_entropy", "ignore": ("advantages", "teacher_log_probs")}
+    model, loss = model or fresh(kind), msgspec.structs.replace(loss, filter_zero_advantages=filters, **unused)
     trainer = trainer_of(model, loss=loss, temperature=TEMPERATURE, **{"max_tokens": 40} | settings)
     return measured(trainer, model, _STEP)
 

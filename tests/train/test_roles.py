@@ -11,6 +11,7 @@ from tests.oracle import assert_close, gradient, plain_loss, token_weights
 from tests.train.plain import (
     MEASURING,
     ROLLOUTS,
+    SFT,
     fresh,
     log_probs_of,
     measured,
@@ -129,7 +130,7 @@ def test_a_step_with_nothing_left_is_skipped_and_moves_nothing():
     metrics = trainer.update(Role.ACTOR, [ROLLOUTS[2]])
     assert (metrics["step"], metrics["skipped"], metrics["loss"]) == (0, True, None)
     assert weights_of(model).equal(weights_of(fresh()))
-    assert trainer.update(Role.ACTOR, ROLLOUTS)["step"] == 1
+    assert trainer.update(Role.ACTOR, ROLLOUTS)["step"] == 0  # the schedule has not moved either
 
 
 def test_a_function_can_be_passed_as_the_loss():
@@ -169,7 +170,7 @@ def test_a_bad_step_is_refused_by_name_and_changes_nothing():
     assert trainer.update(Role.ACTOR, [good])["step"] == 0
 
 
-@pytest.mark.parametrize("loss", [PPO, LossConfig()], ids=["ppo", "cross_entropy"])
+@pytest.mark.parametrize("loss", [PPO, SFT], ids=["ppo", "cross_entropy"])
 def test_a_part_of_a_step_is_refused(loss):
     with pytest.raises(ConfigError, match="Pass all of its micro-batches"):
         trainer_of(fresh(), loss=loss).update(Role.ACTOR, DataStream(ROLLOUTS).steps(20)[0][0])

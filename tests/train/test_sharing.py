@@ -6,10 +6,10 @@ from datastream.train import LossConfig, OptimizerConfig, Role, TrainConfig, Tra
 from tests.models import new_model
 from tests.oracle import assert_close, gradient
 from tests.ranks import run_on_ranks
-from tests.train.plain import MEASURING, ROLLOUTS, fresh, log_probs_of, measured, plain_step_loss, trainer_of
+from tests.train.plain import MEASURING, ROLLOUTS, SFT, fresh, log_probs_of, measured, plain_step_loss, trainer_of
 from tests.trees import FOREST, distinct_prefixes
 
-LOSSES = LossConfig(), LossConfig(name="ppo")
+LOSSES = SFT, LossConfig(name="ppo")
 TOKENS = sum(len(sample.tokens) for sample in FOREST)
 
 
@@ -68,7 +68,9 @@ def test_a_users_loss_that_runs_another_model_works_on_a_tree():
 def test_attribution_gives_the_same_scores_on_trees():
     optimizer = OptimizerConfig(name="sgd", lr=0.05)
     tree, packed = (
-        attribute(fresh(), Samples(FOREST), ROLLOUTS, TrainConfig(optimizer=optimizer, layout=layout, batch_size=9))
+        attribute(
+            fresh(), Samples(FOREST), ROLLOUTS, TrainConfig(loss=SFT, optimizer=optimizer, layout=layout, batch_size=9)
+        )
         for layout in ("tree", "packed")
     )
     assert tree.scores == pytest.approx(packed.scores, rel=1e-3, abs=1e-7)

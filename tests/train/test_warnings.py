@@ -7,7 +7,7 @@ import torch
 
 from datastream import Channel, Sample, Samples
 from datastream.errors import DatastreamWarning
-from datastream.train import CheckpointingConfig, LossConfig, Role
+from datastream.train import CheckpointingConfig, LossConfig, PrecisionConfig, Role
 from tests.train.plain import ROLLOUTS, fresh, log_probs_of, trainer_of
 
 
@@ -22,9 +22,9 @@ def test_clip_fraction_counts_the_tokens_that_the_loss_clips(loss, ratio, advant
     assert trainer_of(model, loss=LossConfig(name=loss)).update(Role.ACTOR, step)["clip_fraction"] == clipped
 
 
-def test_weights_in_half_precision_get_a_warning():
+def test_weights_that_are_kept_in_half_precision_get_a_warning():
     with pytest.warns(DatastreamWarning, match="torch.bfloat16, in which most updates round to nothing"):
-        trainer_of(fresh().to(torch.bfloat16))
+        trainer_of(fresh().to(torch.bfloat16), precision=PrecisionConfig(cast_weights=False))
 
 
 def test_a_share_of_layers_that_rounds_to_none_gets_a_warning():

@@ -1,38 +1,52 @@
-"""A `TrainConfig` from a TOML file and from flags, which override it."""
+"""A run's settings: those that it was saved with, then a TOML file's, then the flags."""
 
 import re
+import secrets
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 
 from datastream.errors import ConfigError
+from datastream.sample.versions import RUN_FOLDER
 from datastream.train.config import TrainConfig
 
+# They describe one start of a run: its machine, and what it was to do to a queue.
+_NOT_KEPT = ("out", "device", "cp", "old_rollouts")
+# Each pair gives one thing in two ways, so a later source's choice replaces both.
+_ALTERNATIVES = (("steps", "epochs"), ("warmup_steps", "warmup_ratio"))
 
-def read_config(file: Path | None, overrides: Mapping[str, Any]) -> TrainConfig:
+
+class RunRecord(msgspec.Struct):
+    """The content of run.json."""
+
+    format_version: int
+    settings: dict[str, Any]
+    run_id: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
+    """Lets a resumed run go on in the same charts of Weights & Biases."""
+    queue_name: str = ""
+    """Empty for a run of the first release, which a queue knows as the one without a name."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunRecord | None":
+        path = folder / "run.json"
+        return RUN_FOLDER.decode(path.read_bytes(), cls, str(path)) if path.is_file() else None
+
+
+def read_config(file: Path | None, overrides: Mapping[str, Any], resume: bool = False) -> TrainConfig:
     """Return the settings. An override has a dotted key, such as "optimizer.lr", and is passed over if it is None."""
-    try:
-        settings = tomllib.loads(text := "" if file is None else file.read_text("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        place = re.search(r"at line (\d+)", str(error))
-        # Its repr shows what an editor hides, such as a no-break space.
-        line = "" if place is None else " in " + repr(text.split("\n")[int(place[1]) - 1])[:200]
-        raise ConfigError(f"{file} is not TOML: {error}{line}.") from None
-    given = {key: value for key, value in overrides.items() if value is not None}
-    if given.keys() & {"steps", "epochs"}:  # either flag replaces the file's length, however the file states it
-        settings = {key: value for key, value in settings.items() if key not in ("steps", "epochs")}
-    if isinstance(optimizer := settings.get("optimizer"), dict) and any("warmup" in key for key in given):
-        settings["optimizer"] = {key: value for key, value in optimizer.items() if not key.startswith("warmup_")}
-    for key, value in given.items():
+    flags: dict[str, Any] = {}
+    for key, value in overrides.items():
         table, _, name = key.rpartition(".")
-        holder = settings.setdefault(table, {}) if table else settings
-        if isinstance(holder, dict):  # anything else is refused below
-            holder[name] = value
+        if value is not None:
+            (flags.setdefault(table, {}) if table else flags)[name] = value
+    settings = _overlaid(_read_toml(file), flags)
+    out = settings.get("out")
+    record = RunRecord.read(Path(out).expanduser()) if resume and isinstance(out, str) else None
+    if record is not None:
+        settings = _overlaid({key: value for key, value in record.settings.items() if key not in _NOT_KEPT}, settings)
     try:
         return msgspec.convert(settings, TrainConfig)
     except msgspec.ValidationError as error:
@@ -44,9 +58,37 @@ def read_config(file: Path | None, overrides: Mapping[str, Any]) -> TrainConfig:
         raise ConfigError(f"{where}{problem.rstrip('.')}.") from None
 
 
+def _read_toml(file: Path | None) -> dict[str, Any]:
+    if file is None:
+        return {}
+    try:
+        text = file.read_text("utf-8-sig")
+        return tomllib.loads(text)
+    except UnicodeDecodeError:
+        raise ConfigError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        # Its repr shows what an editor hides, such as a no-break space.
+        line = "" if place is None else " in " + repr(text.split("\n")[int(place[1]) - 1])[:200]
+        raise ConfigError(f"{file} is not TOML: {error}{line}.") from None
+
+
+def _overlaid(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    replaced = {key for pair in _ALTERNATIVES if later.keys() & set(pair) for key in pair}
+    merged = {key: value for key, value in earlier.items() if key not in replaced}
+    for key, value in later.items():
+        before = merged.get(key)
+        if isinstance(value, dict) and isinstance(before, dict):
+            merged[key] = _overlaid(before, value)
+        elif before is None or not isinstance(value, dict):  # a table that is none stays, and is refused
+            merged[key] = value
+    return merged
+
+
 def _choices(key: str) -> tuple[str, ...]:
     kind: Any = TrainConfig
     for name in key.split("."):
-        table = (get_args(kind) or [kind])[0]  # a table may be optional
-        kind = get_type_hints(table)[name]
+        kind = get_type_hints(kind)[name]
+        if get_origin(kind) is not Literal:  # it may be optional
+            kind = (get_args(kind) or [kind])[0]
     return get_args(kind)

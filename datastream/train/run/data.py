@@ -1,12 +1,15 @@
 """Opening the data that a run names. It needs no torch, so a mistyped path is refused at once."""
 
+from pathlib import Path
+
 from datastream.errors import ConfigError
 from datastream.sample.samples import SampleSequence
-from datastream.select.splitting import split
+from datastream.select.splitting import split_each
 from datastream.store.dataset import Dataset, open_dataset
-from datastream.store.mixture import Mixture, sources_of
+from datastream.store.mixture import Mixture
 from datastream.store.subset import Subset
 from datastream.train.config import TrainConfig
+from datastream.train.run.config_file import RunRecord
 
 
 def queue_url(config: TrainConfig) -> str | None:
@@ -19,33 +22,38 @@ def queue_url(config: TrainConfig) -> str | None:
     return urls[0] if urls else None
 
 
-def open_data(config: TrainConfig) -> SampleSequence:
+def open_data(config: TrainConfig, resume: bool = False) -> SampleSequence:
     """Return the dataset, or the mixture of several, without what `eval_share` holds out of each."""
-    if url := queue_url(config):
+    record = RunRecord.read(Path(config.out).expanduser()) if resume and config.out else None
+    released_split = record is not None and record.format_version == 1  # such a run goes on with the split that it had
+    url = queue_url(config)
+    if url:
         raise ConfigError(f"{url} is a queue, but this needs a dataset. Give the folder that it serves.")
     if not config.sources:
         raise ConfigError("there is no data to train on. Give DATA, or set data in the config file.")
     datasets: list[SampleSequence] = [open_checked(source) for source in config.sources]
-    if share := config.eval_share:
-        named = zip(config.sources, datasets, strict=True)
-        datasets = [split(data, share, config.seed, f"for {name}, eval_share")[0] for name, data in named]
-    return datasets[0] if len(datasets) == 1 and not config.mix else Mixture(datasets, config.mix, by=config.mix_by)
+    if config.eval_share:
+        if len(set(config.sources)) < len(datasets):
+            raise ConfigError("eval_share splits each dataset once, but one is given twice. Use mix to weigh it more.")
+        named = {f"for {name}, eval_share": data for name, data in zip(config.sources, datasets, strict=True)}
+        datasets = [kept for kept, _ in split_each(named, config.eval_share, config.seed, released_split)]
+    if len(datasets) == 1 and not config.mix:
+        return datasets[0]
+    return Mixture(datasets, config.mix, by=config.mix_by, mixed_templates=config.mixed_templates)
 
 
 def open_held_out(config: TrainConfig, data: SampleSequence | None) -> dict[str, SampleSequence]:
     """Return each set to evaluate on, by name. `data` is what `open_data` has returned."""
     held_out: dict[str, SampleSequence] = {name: open_checked(name) for name in config.eval_sources}
     if data is not None and config.eval_share:
-        parts = [part.rest() for part in sources_of(data) if isinstance(part, Subset)]
-        held_out["(held out)"] = Mixture(parts)
+        parts = [part.rest() for part in data.sources if isinstance(part, Subset)]
+        held_out["(held out)"] = Mixture(parts, mixed_templates=config.mixed_templates)
     return held_out
 
 
 def open_checked(location: str) -> Dataset:
-    """Open a dataset that has targets, and verify it if it is local. A remote shard is verified when it is fetched."""
+    """Open a dataset that has targets."""
     dataset = open_dataset(location)
     if dataset.manifest.targets == 0:
         raise ConfigError(f"{dataset.folder.location} has no trained token. Check the weights of its messages.")
-    if not dataset.is_remote:
-        dataset.verify()
     return dataset

@@ -1,35 +1,21 @@
 """A run's folder: run.json, metrics.jsonl, checkpoints/, weights/, tensorboard/ and model/. Rank 0 writes it."""
 
 import secrets
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import filelock
 import msgspec
 
-from datastream.errors import AlreadyExistsError, DatastreamWarning, StorageError
+from datastream.errors import AlreadyExistsError, StorageError
 from datastream.sample.versions import RUN_FOLDER
 from datastream.train.config import TrainConfig
 from datastream.train.ranks import Ranks
+from datastream.train.run.config_file import RunRecord
 from datastream.train.saving.atomic import replace_file
-from datastream.train.saving.weights import numbers_in
-
-# The settings that change what is learnt, other than those of the stream, which refuses a change by itself.
-_TELLING = ("model", "reference", "loss", "optimizer", "lora", "critic", "precision", "temperature", "dropout", "steps")
-
-
-class RunRecord(msgspec.Struct):
-    """The content of run.json."""
-
-    format_version: int
-    settings: dict[str, Any]
-    run_id: str = msgspec.field(default_factory=lambda: secrets.token_hex(8))
-    """Lets a resumed run go on in the same charts of Weights & Biases."""
-    queue_name: str = ""
-    """Empty for a run of release 0.1, which a queue knows as the one without a name."""
+from datastream.train.saving.changes import as_json, check_unchanged, differences
+from datastream.train.saving.weights import numbered, numbers_in
 
 
 class RunFolder:
@@ -42,8 +28,9 @@ class RunFolder:
 
     def _read(self) -> None:
         path, record = self.path, self.path / "run.json"
-        if record.is_file() and self._resume:
-            self._record = RUN_FOLDER.decode(record.read_bytes(), RunRecord, str(record))
+        saved = RunRecord.read(path) if self._resume else None
+        if saved is not None:
+            self._record = saved
             if self.model.exists() and not numbers_in(self.checkpoints):
                 raise AlreadyExistsError(f"{path} holds a finished run without a checkpoint. Choose another --out.")
         elif path.exists() and (not path.is_dir() or {p.name for p in path.iterdir()} - {".lock", "run.json.pending"}):
@@ -68,17 +55,35 @@ class RunFolder:
     def run_id(self) -> str:
         return self._record.run_id
 
+    def check_can_start_anew(self, is_online: bool) -> None:
+        """Refuse to replace trained weights whose rollouts a queue has let go, and which so cannot be made again."""
+        with self._ranks.together():
+            log, versions = self.path / "metrics.jsonl", numbers_in(self.weights)
+            has_trained = log.is_file() and log.stat().st_size > 0 and len(versions) > 0
+            if self._ranks.is_first and is_online and has_trained and not self._record.settings.get("save_every"):
+                raise AlreadyExistsError(
+                    f"{self.path} has no checkpoint to go on from, and starting anew would replace trained weights. "
+                    f"They are in {numbered(self.weights, versions[-1])}. Start a run with another --out from those, "
+                    "with --model, or --lora-from for an adapter, and give it --save-every."
+                )
+
+    def check_same_run(self, config: TrainConfig, allow_changes: bool) -> None:
+        """Refuse to go on from a checkpoint under settings that would change what is learnt."""
+        saved = as_json(msgspec.convert(self._record.settings, TrainConfig))  # with the keys of later releases
+        now = as_json(config)
+        changes = differences(saved, now)
+        # A checkpoint knows its frozen weights. It has no trace of a model that was trained whole, nor of any before.
+        unknown = ["model"] if config.lora is None else []
+        for key in ["model", "reference"] if self._record.format_version == 1 else unknown:
+            if Path(saved[key] or saved["model"] or "").resolve() != Path(now[key] or now["model"]).resolve():
+                changes.append(f"{key} was {saved[key]!r} and is now {now[key]!r}")
+        check_unchanged(self.path, changes, allow_changes)
+
     def record_settings(self, config: TrainConfig) -> None:
-        before, now = self._record.settings, msgspec.json.decode(msgspec.json.encode(config))
-        changes = [change for key in _TELLING if key in before for change in _changes(key, before[key], now[key])]
-        if changes:
-            warnings.warn(
-                f"the run goes on with other settings than it was saved with: {'; '.join(changes)}.",
-                DatastreamWarning,
-                stacklevel=2,
-            )
-        self._record.settings = now
-        self._write()
+        self._record.settings = as_json(config)
+        with self._ranks.together():
+            if self._ranks.is_first:
+                replace_file(self.path / "run.json", msgspec.json.format(msgspec.json.encode(self._record)) + b"\n")
 
     def name_for_queue(self, config: TrainConfig) -> str:
         """Return the name by which a queue knows this run. `record_settings` saves it."""
@@ -87,16 +92,3 @@ class RunFolder:
         if not before or (is_another and not numbers_in(self.checkpoints)):
             self._record.queue_name = f"{self.path.absolute().name!a:.100}".strip("'") + f"-{secrets.token_hex(4)}"
         return self._record.queue_name
-
-    def _write(self) -> None:
-        with self._ranks.together():
-            if self._ranks.is_first:
-                replace_file(self.path / "run.json", msgspec.json.format(msgspec.json.encode(self._record)) + b"\n")
-
-
-def _changes(key: str, before: Any, now: Any) -> list[str]:
-    if isinstance(before, dict) and isinstance(now, dict):
-        return [
-            change for name in now if name in before for change in _changes(f"{key}.{name}", before[name], now[name])
-        ]
-    return [] if before == now else [f"{key} was {before!r} and is now {now!r}"]

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ class MetricsLog:
         with ExitStack() as stack:
             self._file = stack.enter_context((folder / "metrics.jsonl").open("a+b"))
             self._file.seek(0)
-            self._file.truncate(sum(len(line) for _, line in zip(range(start), self._file, strict=False)))
+            self._kept_bytes: int | None = sum(len(line) for line in islice(self._file, start))
             self._board = self._wandb = None
             if config.tensorboard:
                 self._board = stack.enter_context(_summary_writer()(folder / "tensorboard", purge_step=start))
@@ -33,11 +34,15 @@ class MetricsLog:
         self._stack.__exit__(*failure)  # so that Weights & Biases marks a run that failed
 
     def write(self, metrics: dict[str, Any]) -> None:
+        if self._kept_bytes is not None:  # only now, so that a run which cannot take its first step changes nothing
+            self._file.truncate(self._kept_bytes)
+            self._kept_bytes = None
         self._file.write(msgspec.json.encode(metrics) + b"\n")
         self._file.flush()
         known = {name: value for name, value in metrics.items() if value is not None}
-        for name in known.keys() - {"step"} if self._board is not None else ():
-            self._board.add_scalar(name, known[name], metrics["step"])  # type: ignore[union-attr]
+        if self._board is not None:
+            for name in known.keys() - {"step"}:
+                self._board.add_scalar(name, known[name], metrics["step"])
         if self._wandb is not None:
             self._wandb.log(known)
 

@@ -1,59 +1,78 @@
 """A run's steps from a rollout queue. The first rank opens each step, and every rank fetches its own samples of it."""
 
+import dataclasses
 import time
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from datastream.errors import ConfigError, DatastreamWarning, QueueTimeoutError, SampleError, TrainingError
-from datastream.sample.samples import Samples
-from datastream.stream.batch import Batch
+from datastream.sample.samples import Samples, SampleSequence
+from datastream.stream.parallel import Parallel
+from datastream.stream.step import Step
+from datastream.train import validate
 from datastream.train.config import TrainConfig
+from datastream.train.feeds import Feed
 from datastream.train.modules.lora import configured_ref
 from datastream.train.ranks import Ranks
-from datastream.train.run.bad_rollouts import BAD_DATA, Screen
 from datastream.train.run.folder import RunFolder
 from datastream.train.saving.weights import numbers_in
+from datastream.train.steps import steps_of, stream_for
+from datastream.train.trainer import Role, Trainer
+from datastream.train.updates import Updates
 from datastream.wire import Client, QueueStep
+from datastream.wire.joining import concatenated, without_unset
 from datastream.wire.protocol import StepChangedError
 
 _LOGGED = "waiting_rollouts received_per_second served_per_second mean_staleness max_staleness"
 _LOGGED += " stale_groups set_aside_groups"
 _MOST_TRIES = 100
-# The other ranks wait in a collective meanwhile, which has a timeout of its own.
-_LONGEST_WAIT = 60.0
+_LONGEST_CONNECTING = 60.0
+# Between two waits, the ranks hear of each other and of a signal to stop.
+_LONGEST_WAIT = 2.0
 
 
-class QueueFeed:
-    """Yields this rank's micro-batches of each step, or all of its samples, and the same again after a restore."""
+class QueueFeed(Feed):
+    """Yields a queue's steps, and the same again after a restore. Groups that cannot be trained are set aside."""
 
-    screen: Screen
-    """Is set once the models are loaded."""
+    is_online = True
 
-    def __init__(self, url: str, config: TrainConfig, folder: RunFolder, ranks: Ranks) -> None:
+    def __init__(self, url: str, config: TrainConfig, updates: Updates, folder: RunFolder, ranks: Ranks) -> None:
         if config.steps is None:
             raise ConfigError("a queue has no end, and so no epochs. Give the length of the run with --steps.")
         if config.max_length is not None:
             raise ConfigError("max_length does not apply to a queue. Limit the length where rollouts are sampled.")
-        self._url, self._config, self._folder, self._ranks = url, config, folder, ranks
+        self._url, self._config, self._updates, self._folder, self._ranks = url, config, updates, folder, ranks
         self._adapter = configured_ref(config.lora) if config.lora and config.lora.name else None
-        self.steps, self._next = config.steps, 0
+        self._length, self._next = config.steps, 0
         self._tries, self._waited = 0, 0.0
-        with Client(url, tls_root=config.tls_root, reconnect=min(config.queue_timeout, _LONGEST_WAIT)) as client:
+        with Client(url, tls_root=config.tls_root, reconnect=min(config.queue_timeout, _LONGEST_CONNECTING)) as client:
             client.counters(adapter=self._adapter)  # fails now if the queue is out of reach
 
-    def start(self) -> None:
+    def __len__(self) -> int:
+        return self._length
+
+    def prepare(self, trainer: Trainer, models: Mapping[Role, Any], tokenizer: Any) -> None:
+        self._trainer, self._models, self._tokenizer = trainer, models, tokenizer
+
+    def describe(self) -> Iterator[str]:
+        yield f"layout: {self._config.layout}, for each step"
+
+    def start(self, check_stop: Callable[[], None]) -> None:
         """Take the queue for this run."""
+        self._check_stop = check_stop
         config, run = self._config, self._ranks.broadcast(self._folder.name_for_queue(self._config))
         self._client = Client(self._url, tls_root=config.tls_root, reconnect=config.queue_timeout, run=run)
         with self._ranks.together():
             if self._ranks.is_first:
                 self._client.claim(adapter=self._adapter, old_rollouts=config.old_rollouts)
 
-    def __iter__(self) -> Iterator[tuple[list[Batch] | Samples, dict[str, Any]]]:
-        while self._next < self.steps:
+    def __iter__(self) -> Iterator[tuple[Step, dict[str, Any]]]:
+        while self._next < self._length:
             started = time.perf_counter()
             try:
                 self._step = step = self._open()
@@ -64,7 +83,7 @@ class QueueFeed:
             if share is not None:
                 facts = {f"queue/{name}": step.status[name] for name in _LOGGED.split()}
                 facts["queue/wait_seconds"] = round(self._waited, 3)
-                self._next = (taken := self._next + 1)
+                taken = self._next = self._next + 1
                 yield share, step.reward_measures(self._config.reward_key) | facts
                 if self._next == taken:
                     self._tries, self._waited = 0, 0.0
@@ -73,6 +92,7 @@ class QueueFeed:
         config, deadline, opening = self._config, time.monotonic() + self._config.queue_timeout, None
         while opening is None:
             with self._ranks.together():
+                self._check_stop()
                 left = max(deadline - time.monotonic(), 0)
                 try:
                     if self._ranks.is_first:
@@ -83,29 +103,97 @@ class QueueFeed:
                             adapter=self._adapter,
                             timeout=min(left, _LONGEST_WAIT),
                             skip_oversized=config.bad_rollouts == "skip",
-                        )._opening
+                        )
                 except QueueTimeoutError:
                     if left <= _LONGEST_WAIT:
                         raise
             opening = self._ranks.broadcast(opening)
-        return QueueStep(self._client._connection, *opening)
+        return self._client.attach(opening)
 
-    def _checked(self, step: QueueStep) -> list[Batch] | Samples | None:
+    def _checked(self, opened: QueueStep) -> Step | None:
         """Return None if some groups had to be set aside."""
         try:
             with self._ranks.together():
-                share = self.screen.checked(step)
-        except BAD_DATA:
-            if not (faults := self.screen.bad_groups(step)):
+                step = self._step_of(opened, self._ranks.parallel)
+                self._check_own_part(opened, step)
+        except validate.BAD_DATA:
+            faults = self._bad_groups(opened)
+            if not faults:
                 raise
-            self._set_aside(step, faults)
+            self._set_aside(opened, faults)
             return None
-        return share
+        return step
+
+    def _step_of(self, samples: SampleSequence, parallel: Parallel) -> Step:
+        config, objective = self._config, self._updates.objective_for(samples)
+        options = {"shuffle": False, "filter_zero_advantages": self._updates.filters, "parallel": parallel}
+        # The same step in every epoch, so that it has the run's number.
+        stream = stream_for(samples, len(samples), config, objective, epochs=self._next + 1, **options)
+        return steps_of(stream, config, objective, self._trainer.can_share, on_use=True)[self._next]
+
+    def _check_own_part(self, opened: QueueStep, step: Step) -> None:
+        """Check the samples that this rank has to fetch anyway. Making batches refuses an image that does not fit."""
+        if self._updates.remakes_steps(opened) or self._updates.objective_for(opened).kind == "preference":
+            self._check(opened[:])
+            if opened.image_processor:
+                list(step)
+        else:
+            own = np.unique(np.concatenate([batch.plan.indices for batch in step]))
+            if len(own):
+                self._check(opened.take(own))
+
+    def _check(self, samples: Samples) -> None:
+        if self._tokenizer is not None:
+            validate.check_tokenizer(samples, self._tokenizer)
+        for model in self._models.values():
+            validate.refuse_problems(samples, None, model, self._config)
+        validate.refuse_problems(samples, self._updates.objective_for(samples), None, self._config)
+        self._updates.check_rewards(samples)
+
+    def _bad_groups(self, opened: QueueStep) -> dict[int, str]:
+        """Return the first sample and the fault of each group to set aside. Each rank looks at some of the groups."""
+        groups = opened.sample_index.group
+        own = np.unique(groups)[self._ranks.rank :: self._ranks.size]
+        with self._ranks.together():
+            rows = np.flatnonzero(np.isin(groups, own))
+            samples = opened.take(rows)
+
+            def alone(leaders: NDArray[np.int64]) -> Samples:
+                return concatenated([without_unset(samples.take(np.flatnonzero(np.isin(groups[rows], leaders))).table)])
+
+            faults = dict(self._failing(own, alone)) if len(own) else {}
+        faults = self._of_all_ranks(faults)
+        if faults:
+            return faults
+        # Each group could be trained by itself. But a loss reads a channel of all of a step's samples, or of none.
+        reads = self._of_all_ranks({int(leader): self._reads(alone(np.array([leader]))) for leader in own})
+        ((usual, _),) = Counter(reads.values()).most_common(1)
+        fault = "it gives the loss {}, but most groups give it {}. Let every worker set the same channels."
+        return {leader: fault.format(names, usual) for leader, names in reads.items() if names != usual}
+
+    def _failing(
+        self, leaders: NDArray[np.int64], alone: Callable[[NDArray[np.int64]], Samples]
+    ) -> Iterator[tuple[int, str]]:
+        try:
+            samples = alone(leaders)
+            self._check(samples)
+            list(self._step_of(samples, dataclasses.replace(self._ranks.parallel, dp_rank=0, dp_size=1)))
+        except validate.BAD_DATA as error:
+            if len(leaders) == 1:
+                yield int(leaders[0]), str(error)
+            else:
+                for half in np.array_split(leaders, 2):
+                    yield from self._failing(half, alone)
+
+    def _reads(self, samples: Samples) -> str:
+        names = self._updates.objective_for(samples).channels(validate.channels_of(samples))
+        return " and ".join(["reward", *names] if self._updates.makes_advantages(samples) else names)
+
+    def _of_all_ranks(self, own: dict[int, str]) -> dict[int, str]:
+        return dict(sorted(item for part in self._ranks.gather(own) for item in part.items()))
 
     def take_back(self, error: TrainingError) -> bool:
         """If a few groups made the last step's loss infinite, set them aside, and tell that the step comes again."""
-        if self.screen.recipe.updates > 1 or self._config.critic:  # a part of the step may have been applied
-            return False
         groups = self._step.sample_index.group
         culprits = np.unique(groups[list(error.samples)]).tolist()
         if not 0 < len(culprits) <= len(np.unique(groups)) / 2:  # with more, the model has diverged
@@ -120,7 +208,7 @@ class QueueFeed:
         with self._ranks.together():
             if self._ranks.is_first:
                 row, fault = next(iter(faults.items()))
-                more = f", and {len(faults) - 1:,} more groups" * (len(faults) > 1)
+                more = f", and {len(faults) - 1:,} more groups" if len(faults) > 1 else ""
                 problem = f"step {self._next} cannot train on {step.describe([row])[0]}{more}: {fault}"
                 if self._config.bad_rollouts == "error":
                     raise SampleError(f"{problem} To set such groups aside, resume with --bad-rollouts skip.")
