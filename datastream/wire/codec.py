@@ -1,6 +1,8 @@
 """Samples to one Arrow IPC stream, and back from bytes that nobody vouches for."""
 
 import math
+import re
+import secrets
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any, Literal, get_args
@@ -37,6 +39,8 @@ MAX_CHANNELS = 256
 _MAX_VALUES_A_TOKEN = 1 << 20
 _MAX_METADATA_BYTES = 16 << 20
 _BATCH_BYTES = 64 << 20
+_PLACEHOLDER = secrets.token_hex(CHECKSUM_DIGITS // 2).encode()
+"""Stands for the checksum until that is known. It is random, so nothing else in the bytes is like it."""
 
 
 def encode(samples: Iterable[Sample], *, compression: Compression | None = None) -> memoryview:
@@ -91,7 +95,7 @@ def check_compression(compression: Compression | None) -> None:
 
 
 def _sealed(batches: list[pa.RecordBatch], compression: Compression | None, provenance: bytes | None) -> memoryview:
-    metadata = {CHECKSUM_KEY: b"0" * CHECKSUM_DIGITS}
+    metadata = {CHECKSUM_KEY: _PLACEHOLDER}
     if provenance is not None:
         metadata[PROVENANCE_KEY] = provenance
 
@@ -110,8 +114,9 @@ def _sealed(batches: list[pa.RecordBatch], compression: Compression | None, prov
     else:
         content = write(pa.BufferOutputStream()).getvalue()
     data = memoryview(content).cast("B")
-    at = read_outline(data).checksum_at
-    assert at is not None
+    found = re.search(_PLACEHOLDER, data)
+    assert found is not None
+    at = found.start()
     data[at : at + CHECKSUM_DIGITS] = _checksum(data, at)
     return data.toreadonly()
 
@@ -148,12 +153,12 @@ def _decoded(buffer: Any, max_bytes: int) -> tuple[Samples, WireProvenance]:
         data = memoryview(buffer).cast("B")
     except (TypeError, ValueError):
         raise WireError(f"decode takes contiguous bytes, but it was given a {type(buffer).__name__}.") from None
-    _check_size("has", len(data), max_bytes)
+    check_size("has", len(data), max_bytes)
     try:
         unpacked, at, text = read_outline(data)
     except MalformedError as error:
         raise corrupt(error) from None
-    _check_size("unpacks to", unpacked, max_bytes)
+    check_size("unpacks to", unpacked, max_bytes)
     if at is not None and data[at : at + CHECKSUM_DIGITS] != _checksum(data, at):
         raise corrupt("the checksum does not match")
     try:
@@ -165,7 +170,7 @@ def _decoded(buffer: Any, max_bytes: int) -> tuple[Samples, WireProvenance]:
         raise corrupt(error) from None
 
 
-def _check_size(verb: str, size: int, max_bytes: int) -> None:
+def check_size(verb: str, size: int, max_bytes: int) -> None:
     if size > max_bytes:
         raise WireError(
             f"the stream {verb} {size} bytes, but the limit is {max_bytes}. Send fewer samples at a time, or raise it."

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from datastream.sample.channel import merge_channels
-from datastream.sample.ids import Ids, Numbers
+from datastream.sample.ids import ID_COLUMNS, Ids, Numbers
 from datastream.sample.origin import NO_FACTS, Facts
 from datastream.sample.samples import Samples
 from datastream.sample.schema import declared_channels
-from datastream.sample.scopes import batches_apart, is_constant
+from datastream.sample.scopes import batches_apart
 
 _LARGE_BYTES = 1 << 20
 BATCH_BYTES = 256 << 20
@@ -21,22 +22,15 @@ def concatenated(parts: Sequence[pa.Table], facts: Facts = NO_FACTS) -> Samples:
     schemas = {frozenset(part.schema.metadata.items()): part.schema for part in parts}
     channels = merge_channels(*map(declared_channels, schemas.values()))
     batches = [batch for part in parts for batch in part.to_batches() if len(batch)]
-    return Samples.from_checked(_merged(batches, _LARGE_BYTES), channels, facts=facts)
+    return Samples.from_checked(_merged(batches), channels, facts=facts)
 
 
-def merged(samples: Samples) -> Samples:
-    """Return the samples in as few record batches as can be sent."""
-    return Samples.from_checked(
-        _merged([chunk.batch for chunk in samples.chunks()], BATCH_BYTES), samples.channels, facts=samples.facts
-    )
-
-
-def _merged(batches: list[pa.RecordBatch], large_bytes: int) -> Iterator[pa.RecordBatch]:
+def _merged(batches: list[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     run: list[pa.RecordBatch] = []
     room = BATCH_BYTES
     for batch in batches:
         size = batch.get_total_buffer_size()
-        if size >= large_bytes:
+        if size >= _LARGE_BYTES:
             size = BATCH_BYTES
         if run and (size > room or not batch.schema.equals(run[0].schema, check_metadata=True)):
             yield _as_one(run)
@@ -58,11 +52,17 @@ def without_unset(table: pa.Table) -> pa.Table:
     return table.drop_columns(unset) if unset else table
 
 
+def _is_shared(ids: pa.ChunkedArray, spaces: Numbers) -> bool:
+    first = pc.index_in(ids, ids, skip_nulls=True).fill_null(-1).to_numpy()
+    return bool(((first >= 0) & (spaces[first] != spaces)).any())
+
+
 def with_ids_apart(samples: Samples, scopes: Numbers) -> Samples:
     """Return the samples as one scope. Where two of `scopes`, or two tenants, use one id, the later gets a suffix."""
     batches = [chunk.batch for chunk in samples.chunks()]
-    spaces = Ids(batches).spaces(scopes)
-    if spaces is None or is_constant(spaces):
+    ids = Ids(batches)
+    spaces = ids.spaces(scopes)
+    if spaces is None or not any(_is_shared(ids.column(name), spaces) for name in ID_COLUMNS):
         return samples
     apart = batches_apart(Samples.from_checked(batches, samples.channels, spaces))
     return Samples.from_checked(apart, samples.channels, facts=samples.facts)

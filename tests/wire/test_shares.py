@@ -100,7 +100,8 @@ def test_a_step_of_one_put_goes_out_as_it_is_stored_and_a_larger_one_in_pieces(s
     assert (step(client, 1, 4), len(replies[0])) == (large, 3)
     assert b"".join(replies[1]) in {path.read_bytes() for path in tmp_path.glob("queue/puts/*")}
     assert [sample.group_id for sample in served[::2]] == ["0", "0#2", "1", "0#3", "0#4", "1#2"]
-    assert served == list(open_step(client, 0, 12))
+    assert served == open_step(client, 0, 12)[:]
+    assert len(replies[-1]) == 3
 
 
 @pytest.mark.parametrize(

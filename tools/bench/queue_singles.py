@@ -13,11 +13,16 @@ from tools.bench.queue_ranks import cpu_seconds
 from tools.bench.workloads import WORKLOADS
 
 TASKS, GROUP, ROLLOUTS = 256, 8, 30_720
+SPREAD = 2048
+"""A group's rollouts end at random among this many others, so they seldom share a request."""
 
 
 def rollouts(count, status):
     rng = np.random.default_rng(0)
-    for number, length in enumerate(replace(WORKLOADS["chat"], samples=count).lengths().tolist()):
+    order = np.argsort(np.arange(count) + rng.uniform(0, SPREAD, count))
+    for number, length in zip(
+        order.tolist(), replace(WORKLOADS["chat"], samples=count).lengths().tolist(), strict=True
+    ):
         response = length * 6 // 10
         records = {"group_id": str(number // GROUP), "rollout_id": str(number), "weight_versions": [0]}
         log_probs = -rng.random(response, np.float32)
@@ -32,7 +37,7 @@ def rollouts(count, status):
 
 
 async def put_all(url, samples):
-    """Each task waits until its rollout is on disk before it puts the next. A group's rollouts are in eight tasks."""
+    """Each task waits until its rollout is on disk before it puts the next."""
 
     async def task(own):
         for sample in own:

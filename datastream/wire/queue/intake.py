@@ -13,7 +13,7 @@ from datastream.sample.origin import NO_FACTS, common_origin
 from datastream.sample.records import UNTRAINED_STATUSES
 from datastream.sample.samples import Samples
 from datastream.sample.schema import ChannelSpec, sample_schema
-from datastream.wire.codec import MAX_CHANNELS, decode_as_one_scope
+from datastream.wire.codec import MAX_CHANNELS, check_size, decode_as_one_scope
 from datastream.wire.protocol import DEFAULT_SOURCE, PutsReply, PutsRequest, RunEndedError, ScoresRequest
 from datastream.wire.queue import assembly
 from datastream.wire.queue.arrivals import Arrival, ArrivedGroup, arrivals_of
@@ -32,12 +32,20 @@ class Intake:
 
     def put(self, request: PutsRequest, content: memoryview, patience: Patience) -> PutsReply:
         """Store the puts of a request that have room. An error in any of them stores none."""
-        samples = decode_as_one_scope(content, self._limits.max_put_bytes)
-        arrivals = arrivals_of(samples, request.puts)
-        for arrival in arrivals:
-            self._check_versions(arrival)
+        check_size("has", len(content), self._limits.max_put_bytes)
+        # The disk is the slow part, so it works while the samples are checked, and before the transaction.
+        writing = self._state.writers.submit(self._state.files.write, content)
+        try:
+            samples = decode_as_one_scope(content, self._limits.max_put_bytes)
+            arrivals = arrivals_of(samples, request.puts)
+            for arrival in arrivals:
+                self._check_versions(arrival)
+        except BaseException:
+            if writing.exception() is None:
+                self._state.files.remove(writing.result())
+            raise
         checksum, unpacked = xxhash.xxh3_64_hexdigest(content), samples.table.get_total_buffer_size()
-        name = self._state.files.write(content)  # the slow part, so before the transaction
+        name = writing.result()
         has_facts, is_used = samples.facts != NO_FACTS, False
 
         def attempt(tables: QueueTables) -> PutsReply:

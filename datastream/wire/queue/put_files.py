@@ -28,11 +28,12 @@ class PutFiles:
             self.folder.mkdir(parents=True, exist_ok=True)
 
     def write(self, content: memoryview) -> str:
-        """Store wire bytes and return their name, which outlasts a loss of power only after `sync_names`."""
+        """Store wire bytes under a new name, which it returns once both are on disk."""
         name = uuid.uuid4().hex
         with writing_to(self.folder):
             try:
                 write_synced(self._pending(name), content)
+                sync_names(self.folder)
             except OSError:
                 self.remove(name)
                 raise

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +23,7 @@ Patience = Callable[[], float]
 _Result = TypeVar("_Result")
 _CHECK_PATIENCE_EVERY = 0.2
 _MOST_REQUESTS_A_COMMIT = 64
+_WRITERS = 32
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class QueueState:
                 raise StorageError(f"another server is using {own}. Stop it, or use another folder.") from None
             self._database = open_database(folder, self.files)
             stack.callback(self._database.close)
+            self.writers = stack.enter_context(ThreadPoolExecutor(_WRITERS, "datastream-files"))
             self._closing = stack.pop_all()
         self.path = self._database.path
 
@@ -133,7 +135,7 @@ class QueueState:
                 if commit.requests > 1:
                     raise StorageError(f"cannot write to {self.path}. Check that its disk has room.")
             else:
-                if commit.new_files or commit.unneeded_files:
+                if commit.unneeded_files:
                     self.files.sync_names()
                 self._database.execute("COMMIT")
         except Exception as error:  # new files stay until the next start, in case the commit did reach the disk
