@@ -59,6 +59,13 @@ def test_a_group_waits_for_its_scores_and_is_trained_and_stored_with_them(serve,
     assert open_dataset(tmp_path) == expected
 
 
+def test_a_score_leaves_a_call_that_was_aborted_on_the_way_untrained(serve):
+    client, (first, other) = serve(), pending(0)
+    client.put([replace(first, status="aborted"), first, replace(other, status="completed"), other])
+    client.score("0/0", 1), client.score("0/1", None, status="failed")
+    assert [sample.status for sample in step(client, 0, 2)] == ["aborted", "completed", "failed", "failed"]
+
+
 def test_bad_input_changes_nothing(serve, tmp_path):
     client = serve()
     client.put(pending(0)[:1], group_size=3)

@@ -73,12 +73,13 @@ class Archive:
 
     def _settle(self, tables: QueueTables) -> None:
         """Find out whether the last write reached the dataset. It may have failed, or been killed at any point."""
+        first_group = tables.counts.copied_groups
         stored, copy = dataset_size(self._state.folder, tables, self._state.path), tables.unfinished_copy()
         if copy is not None and stored > copy.place:
             tables.counts.copied_groups, tables.counts.dataset_samples = copy.stop_group, stored
         elif copy is not None:
             tables.remove_copy(copy)
-        self._state.free_files(tables)
+        self._state.free_files(tables, first_group)
 
 
 def _end_of_next_write(tables: QueueTables) -> int:

@@ -96,7 +96,8 @@ def _with_late_scores(samples: Samples, rows: GroupRows) -> Samples:
         member = rows.member_at(place)
         if member.is_scored_late:
             reward = member.reward
-            columns["status"][place] = member.status
+            if columns["status"][place] == "pending" or member.status in UNTRAINED_STATUSES:
+                columns["status"][place] = member.status  # a call that was aborted on the way stays untrained
             columns["reward"][place] = None if isinstance(reward, dict) else reward
             columns["reward_parts"][place] = list(reward.items()) if isinstance(reward, dict) else None
     return with_records(samples, **columns)

@@ -62,7 +62,9 @@ class QueueState:
         """For each tenant and source, the waiting rollouts that the next step is known to drop. They take no room."""
         self._turn, self._in_line = threading.Lock(), list[None]()
         self._commit = _Commit()
-        self._changed, self._changes = threading.Condition(), 0
+        self._changed = threading.Condition()
+        self.changes = 0
+        """Goes up with each commit that has changed anything."""
         self._is_closed = False
         with ExitStack() as stack:
             # The kernel releases this lock when its holder dies, so a killed server blocks nobody.
@@ -148,14 +150,14 @@ class QueueState:
                 self.files.confirm(name)
         for name in commit.unneeded_files:
             self.files.remove(name)
-        commit.outcome.set_result(None)
         if commit.has_changes:
             self.wake()
+        commit.outcome.set_result(None)
 
     def when_possible(self, attempt: Callable[[QueueTables], _Result], patience: Patience) -> _Result:
         """Run `attempt` in a transaction, and again after each change for as long as it raises `NotYetError`."""
         while True:
-            seen = self._changes
+            seen = self.changes
             try:
                 with self.transaction() as tables:
                     return attempt(tables)
@@ -166,20 +168,20 @@ class QueueState:
                 if seconds <= 0:
                     raise QueueTimeoutError(problem)
                 with self._changed:
-                    if self._changes != seen or self._changed.wait(min(seconds, _CHECK_PATIENCE_EVERY)):
+                    if self.changes != seen or self._changed.wait(min(seconds, _CHECK_PATIENCE_EVERY)):
                         break
 
     def wake(self) -> None:
         """Let the requests that wait try again."""
         with self._changed:
-            self._changes += 1
+            self.changes += 1
             self._changed.notify_all()
 
-    def free_files(self, tables: QueueTables) -> None:
-        """Have the files that nothing needs deleted with this transaction."""
+    def free_files(self, tables: QueueTables, first_group: int = 0) -> None:
+        """Have the files that nothing needs, of the groups from `first_group` on, deleted with this transaction."""
         if not self.has_dataset and tables.unfinished_copy() is None:
             tables.counts.copied_groups = tables.counts.groups
-        tables.forget_unneeded_files()
+        tables.forget_unneeded_files(first_group)
 
     def close(self) -> None:
         with self._turn:

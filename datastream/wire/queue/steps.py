@@ -19,6 +19,7 @@ _NO_STEP = -1
 class StepKeeper:
     def __init__(self, state: QueueState, limits: QueueLimits) -> None:
         self._state, self._limits = state, limits
+        self._last_check: tuple[RowsRequest, int] | None = None
 
     def claim(self, request: ClaimRequest) -> None:
         if request.run is None:
@@ -144,8 +145,11 @@ class StepKeeper:
 
     def check_is_held(self, request: RowsRequest) -> None:
         """Refuse a request unless the queue still has the very step that its client has opened."""
-        with self._state.transaction() as tables:
-            _check_is_held(tables, request)
+        check = request, self._state.changes
+        if check != self._last_check:  # every rank asks the same
+            with self._state.transaction() as tables:
+                _check_is_held(tables, request)
+            self._last_check = check
 
     def held(self, request: RowsRequest) -> HeldStep:
         with self._state.transaction() as tables:

@@ -26,7 +26,7 @@ from datastream.wire.queue.records import (
 
 _AMONG = "IN (SELECT value FROM json_each(?))"
 _UNLOGGED = "lane = ? AND step IS NULL AND (fate = 'evaluation' OR fate = 'passed_over')"
-_UNNEEDED_FILES = """files WHERE coalesce(last_group, -1) < ?
+_UNNEEDED_FILES = """files WHERE last_group >= ? AND last_group < ?
     AND NOT EXISTS (SELECT 1 FROM open_groups WHERE open_groups.number BETWEEN first_open AND last_open)
     AND NOT EXISTS (
         SELECT 1 FROM groups WHERE groups.number BETWEEN first_group AND last_group AND fate IN ('waiting', 'held')
@@ -55,9 +55,8 @@ class QueueTables:
                 self._database.execute("REPLACE INTO lanes VALUES (?, ?)", _json(tenant), record)
         has_changed = self._database.changes != self._changes
         if "counts" in vars(self):
-            self._database.execute(
-                "UPDATE facts SET record = ?1 WHERE name = 'counts' AND record != ?1", sealed(self.counts)
-            )
+            record = sealed(self.counts)
+            self._database.execute("UPDATE facts SET record = ? WHERE name = 'counts' AND record != ?", record, record)
         return has_changed
 
     def start_folder(self) -> None:
@@ -154,9 +153,12 @@ class QueueTables:
         except ValueError as error:
             raise damaged(self._database.path, str(error)) from None
 
-    def forget_unneeded_files(self) -> None:
-        """Forget the files that no open group, waiting group, held step or copy to the dataset needs."""
-        files = self._database.records(PutFile, _UNNEEDED_FILES, self.counts.copied_groups)
+    def forget_unneeded_files(self, first_group: int) -> None:
+        """Forget the files that no open group, waiting group, held step or copy to the dataset needs.
+
+        Only those of the groups from `first_group` on are looked at.
+        """
+        files = self._database.records(PutFile, _UNNEEDED_FILES, first_group, self.counts.copied_groups)
         if files:
             self._database.execute(f"DELETE FROM files WHERE number {_AMONG}", _json([file.number for file in files]))
             self.unneeded_files += [file.name for file in files]
