@@ -17,8 +17,6 @@ from datastream.convert import convert_dataset
 from tests.convert.helpers import IGNORE_COUNTS, byte_tokenizer, chat, convert, real_template, trained_text, write_lines
 from tests.convert.test_sources import LINES, RECORDS, read
 
-pytestmark = IGNORE_COUNTS
-
 
 def test_each_file_of_a_folder_is_read_or_named(qwen, tmp_path):
     folder, elsewhere = tmp_path / "data", tmp_path / "elsewhere"
@@ -97,6 +95,7 @@ def test_a_truncated_document_gets_no_end_token(qwen):
     assert qwen.decode(convert(qwen, {"text": "It is", "status": "truncated"})[0].tokens) == "It is"
 
 
+@IGNORE_COUNTS
 def test_counts_are_of_what_was_written(qwen, tmp_path):
     pairs = [{"prompt": "Q", "chosen": "A", "rejected": "B" * length} for length in (1, 500, 500)]
     options = {"preference": "both", "max_length": 400, "overlong": "drop"}
@@ -134,6 +133,7 @@ def test_the_command_names_what_is_odd_or_unused_and_escapes_it(qwen, run, tmp_p
         assert warning in errors
 
 
+@IGNORE_COUNTS
 def test_of_an_object_that_a_column_is_taken_from_only_the_rest_is_unused(qwen, tmp_path):
     record = {"prompt": "Q", "Best": {"text": "A", "score": 1}, "about": {"source": "web", "year": 2020}}
     options = {"columns": {"completion": "Best.text", "reward": "best.score"}, "metadata": ["about.source"]}

@@ -6,6 +6,7 @@ import os
 import re
 import struct
 import zlib
+from pathlib import Path
 
 import datasets
 import msgspec
@@ -16,7 +17,7 @@ from PIL import Image
 
 from datastream import DataStream, Samples, open_dataset
 from datastream.convert import Converter, check_template, convert_dataset
-from datastream.convert.chat.vision import image_sizes
+from datastream.convert.chat.vision import files_with_sizes_of, with_sizes_of
 from datastream.convert.job import blocks
 from datastream.convert.read.records import Record
 from datastream.errors import ConfigError, ConvertError
@@ -417,8 +418,13 @@ def test_a_limit_on_the_size_gives_the_tokens_of_a_processor_with_those_settings
     convert_dataset(tmp_path / "whole", tmp_path / "small", tokenizer=tiny_processor(family), max_image_size=12)
     whole, small = open_dataset(tmp_path / "whole"), open_dataset(tmp_path / "small")
     assert len(small[0].tokens) < len(whole[0].tokens)
+    model = Path(save_processor(family, tmp_path / "model"))
+    own = Converter(model).image_processor
+    files = {path.name: path.read_bytes() for path in model.glob("*processor_config.json")}
+    for name, content in files_with_sizes_of(small.image_processor, files).items():
+        (model / name).write_bytes(content)
+    assert Converter(model).image_processor == with_sizes_of(small.image_processor, own) == small.image_processor != own
     processor = copy.deepcopy(tiny_processor(family))
-    kind = type(processor.image_processor)
-    processor.image_processor = kind.from_dict(processor.image_processor.to_dict() | image_sizes(small.image_processor))
+    processor.image_processor = type(processor.image_processor).from_pretrained(model)
     assert_as_processed(processor, small[0], messages)
     assert all(batch.images is not None for batch in next(iter(DataStream(small, batch_size=1).steps())))

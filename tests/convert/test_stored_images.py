@@ -99,7 +99,8 @@ def test_datasets_takes_an_exports_images_for_images(dataset, tmp_path, labels):
 
 
 def test_an_export_that_lost_its_processor_or_has_two_is_refused(dataset, tmp_path):
-    pd.read_parquet(export_dataset(dataset, tmp_path / "out.parquet")[0]).to_parquet(tmp_path / "bare.parquet")
+    frame = pd.read_parquet(export_dataset(dataset, tmp_path / "out.parquet")[0])
+    frame.drop(columns=["provenance", "record_id"]).to_parquet(tmp_path / "bare.parquet")
     with pytest.raises(ConvertError, match="row 1: the record has images, but no tokenizer is given"):
         convert_dataset(tmp_path / "bare.parquet", tmp_path / "back")
     rows = list(map(json.loads, export_dataset(dataset, tmp_path / "out.jsonl")[0].read_text().splitlines()))

@@ -67,6 +67,25 @@ def image_sizes(settings: ImageSettings) -> dict[str, Any]:
     return {key: settings.pixels[key] for key in keys if key in settings.pixels}
 
 
+def with_sizes_of(data: ImageSettings, own: ImageSettings) -> ImageSettings:
+    """Return a model's settings with the sizes that its data was converted with."""
+    return msgspec.structs.replace(own, pixels=own.pixels | image_sizes(data))
+
+
+def files_with_sizes_of(data: ImageSettings | None, files: dict[str, bytes]) -> dict[str, bytes]:
+    """Return the files of a model's processor, by name, with the sizes that its data was converted with."""
+    sizes, changed = image_sizes(data) if data else {}, dict(files)
+    for name in files.keys() & {"preprocessor_config.json", "processor_config.json"} if sizes else ():
+        config = msgspec.json.decode(files[name])
+        pixels = config if name == "preprocessor_config.json" else config.get("image_processor", {})
+        # Qwen's older spelling of the size, which would override it.
+        areas = {"min_pixels": sizes["size"].get("shortest_edge"), "max_pixels": sizes["size"].get("longest_edge")}
+        pixels |= sizes | {key: area for key, area in areas.items() if pixels.get(key)}
+        if config != msgspec.json.decode(files[name]):
+            changed[name] = msgspec.json.format(msgspec.json.encode(config)) + b"\n"
+    return changed
+
+
 class Vision:
     """Writes images as the processor does. `marker` is what the chat template prints for one."""
 
