@@ -138,7 +138,6 @@ def two_writers(faults):
 
 
 def s3_two_writers(faults, s3):
-    """Without a lock this can lose an append, but only if one writer stalls for the whole of the other's write."""
     return _race(faults, s3.url(faults.folder.name))
 
 
