@@ -43,6 +43,7 @@ class S3Server:
             scheme="http",
             endpoint_override=endpoint or self.endpoint,
             allow_bucket_creation=True,
+            request_timeout=60,  # a busy machine can stall the server for longer than the default of 3 seconds
             retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=1),
         )
 

@@ -41,7 +41,8 @@ def test_a_compressed_file_is_refused_before_arrow_allocates_what_it_claims(tmp_
     options = pa.ipc.IpcWriteOptions(compression="zstd", metadata_version=version)
     with pa.ipc.new_file(file, batch.schema, options=options) as writer:
         writer.write_batch(batch)
-    change_entry(tmp_path, kind, bytes=file.stat().st_size, sha256=hashlib.sha256(file.read_bytes()).hexdigest())
+    digest = hashlib.sha256(file.read_bytes()).hexdigest()
+    change_entry(tmp_path, kind, bytes=file.stat().st_size, sha256=digest, blocks="")
     with pytest.raises(FormatError, match=f"{file.name} is damaged: its record batch is compressed"):
         DataStream(tmp_path)[0]
 

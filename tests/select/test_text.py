@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from datastream import Sample, open_dataset, write_dataset
+from datastream import Sample, open_dataset, wire, write_dataset
 from datastream.errors import ConfigError
 from datastream.select import select_dataset, texts
 from tests.recorded import chat, lines, recorded
@@ -60,7 +60,21 @@ def test_samples_without_records_are_refused_by_what_needs_their_text(tmp_path):
     for options in ({"where": "text != ''"}, {"near_dedup": True}):
         with pytest.raises(ConfigError, match=r"sample 6 has no record.* raw files"):
             select_dataset(tmp_path / "data", tmp_path / "out", **options)
+    with pytest.raises(ConfigError, match="only a queue's folder"):
+        select_dataset(tmp_path / "data", tmp_path / "out", where="fate = 'trained'")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_queues_folder_has_each_samples_step_fate_and_source(tmp_path):
+    with wire.Server(tmp_path / "queue") as server, wire.Client(server.url) as client:
+        for n in range(3):
+            client.put([Sample([n, k], 1, group_id="q", reward=k, weight_versions=[0]) for k in range(2)])
+        client.step(0, batch_size=2, policy_version=0)
+        client.step(1, batch_size=2, policy_version=0)
+    other = [Sample([9, 9], 1, metadata={"source": "web"})]
+    where = "(step = 1 AND fate = 'trained' AND sample.source IS NULL) OR source = 'web'"
+    select_dataset([tmp_path / "queue", other], tmp_path / "out", where=where)
+    assert [sample.tokens[0] for sample in open_dataset(tmp_path / "out")] == [1, 1, 9]
 
 
 def test_the_pieces_of_a_record_are_kept_or_dropped_together(tmp_path, kept):

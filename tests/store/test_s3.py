@@ -63,6 +63,23 @@ def test_a_corrupt_or_vanished_shard_is_named(s3, name):
         open_dataset(s3.url(name))
 
 
+def test_a_writer_that_stalls_just_before_its_commit_cannot_replace_a_later_write(s3, name, monkeypatch):
+    move = remote.RemoteFolder._move
+
+    def stalled(*arguments):
+        monkeypatch.setattr(remote.RemoteFolder, "_move", move)
+        write_dataset(s3.url(name), numbered(1, first=7), mode="append")
+        move(*arguments)
+
+    monkeypatch.setattr(remote.RemoteFolder, "_move", stalled)
+    monkeypatch.setattr(remote, "_COPY_SECONDS", 0)
+    with pytest.raises(StorageError, match=r"another process wrote .* safe to try again"):
+        write_dataset(s3.url(name), numbered(1, first=5), mode="append")
+    dataset = open_dataset(s3.url(name))
+    assert dataset == SAMPLES + numbered(1, first=7)
+    assert stored(s3, name) == {"manifest.json", *(entry.name for entry in dataset.manifest.files)}
+
+
 def test_messages_leave_out_the_secret(s3, name, monkeypatch):
     monkeypatch.setattr(remote, "BRIEF", ())
     for url, kind in ((s3.url("nothing"), NotFoundError), (s3.url(name, SECRET + "-wrong"), StorageError)):
