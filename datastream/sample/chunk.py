@@ -121,7 +121,8 @@ class Chunk:
     def _sample(self, row: int, record: dict[str, Any]) -> Sample:
         values: dict[str, Any] = {name: column.row(row) for name, column in self.columns.items()}
         built_in = {name: values.pop(name) for name in (TOKENS.name, *BUILT_IN) if name in values}
-        if (parts := record.pop("reward_parts")) is not None:
+        parts = record.pop("reward_parts")
+        if parts is not None:
             record["reward"] = {part["name"]: part["value"] for part in parts}
         if record["adapter"] is not None:
             record["adapter"] = AdapterRef(**record["adapter"])

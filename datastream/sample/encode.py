@@ -39,14 +39,16 @@ def encode_samples(
     while True:
         with naming_sample(number):  # also names the sample that a generator fails to make
             try:
-                row = _row(sample := next(remaining), known)
+                sample = next(remaining)
             except StopIteration:
                 break
+            row = _row(sample, known)
             row_bytes = sum(getattr(value, "nbytes", 0) for value in row.values()) + len(row["metadata"] or "")
             own = checked_images(IMAGES, sample.images) if sample.images else []
             if own or image_processor:
                 row[_IMAGES] = own, spans_of(sample, image_processor)
-            if (total := row_bytes + sum(map(len, set(own)))) > MAX_SAMPLE_BYTES:
+            total = row_bytes + sum(map(len, set(own)))
+            if total > MAX_SAMPLE_BYTES:
                 raise SampleError(f"it takes {total} bytes, but the limit is {MAX_SAMPLE_BYTES}. Split it.")
         if not images.issuperset(own):
             if rows and image_bytes >= batch_bytes:  # not sooner, so that samples about one image stay together

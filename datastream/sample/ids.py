@@ -66,7 +66,9 @@ class Ids:
         rollout = _first_with_same_id(rollout_ids, rollout_spaces, np.arange(len(rollout_ids)))
         group = _first_with_same_id(group_ids, group_spaces, rollout)
         grouped = group_ids.is_valid().to_numpy()
-        for row in np.flatnonzero((group != group[rollout]) | (grouped != grouped[rollout]))[:1].tolist():
+        strays = (group != group[rollout]) | (grouped != grouped[rollout])
+        if strays.any():
+            row = int(strays.argmax())
             earlier = int(rollout[row])
             raise SampleError(
                 f"sample {row}: rollout_id {rollout_ids[row].as_py()!r} is in group {group_ids[row].as_py()!r} here, "
@@ -135,7 +137,8 @@ class _Namer:
     def name(self, given: str | None, scope: Hashable) -> str | None:
         if given is None:
             return None
-        if (name := self._names.get((given, scope))) is None:
+        name = self._names.get((given, scope))
+        if name is None:
             name = given
             while name in self._last_suffix or (name != given and name in self._reserved):
                 self._last_suffix[given] += 1

@@ -85,7 +85,8 @@ def with_spans(index: pa.RecordBatch, spans: ImageSpans) -> pa.RecordBatch:
 def stored_spans(index: pa.RecordBatch) -> ImageSpans:
     if _SPANS.name not in index.schema.names:
         return NO_SPANS
-    (column := index[_SPANS.name]).validate(full=True)
+    column = index[_SPANS.name]
+    column.validate(full=True)
     starts, stops = (part.to_numpy() for part in column.flatten().flatten())
     return ImageSpans(np.repeat(np.arange(len(index)), column.value_lengths().to_numpy()), starts, stops)
 
@@ -132,7 +133,8 @@ class IndexBuilder:
 
 
 def _zero_advantages(chunk: Chunk) -> NDArray[np.uint8]:
-    if (column := chunk.columns.get(ADVANTAGES.name)) is None:
+    column = chunk.columns.get(ADVANTAGES.name)
+    if column is None:
         return np.zeros(len(chunk), np.uint8)
     starts, has_values = column.offsets[:-1] - column.offsets[0], np.diff(column.offsets) > 0
     is_nonzero, has_nonzero = column.values[column.offsets[0] : column.offsets[-1]] != 0, np.zeros(len(chunk), bool)

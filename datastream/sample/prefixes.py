@@ -49,10 +49,14 @@ def _read(chunk: Chunk, row: int, length: int, inputs: Sequence[Channel], images
         return tokens[:length].tobytes()
     parts = [tokens]
     for channel in inputs:
-        parts.append(whole := np.full((len(tokens), *channel.shape), channel.fill, channel.dtype))
+        whole = np.full((len(tokens), *channel.shape), channel.fill, channel.dtype)
         own = chunk.columns[channel.name].row(row) if channel.name in chunk.columns else None
         first = len(tokens) - chunk.response_lengths[row] if channel.span == "response" else 0
-        whole[first:] = own if own is not None else channel.fill if channel.default is None else channel.default
+        if own is not None:
+            whole[first:] = own
+        elif channel.default is not None:
+            whole[first:] = channel.default
+        parts.append(whole)
     return np.concatenate([part[:length].reshape(length, -1).view(np.uint8) for part in parts], axis=1).tobytes()
 
 

@@ -34,7 +34,8 @@ class AdapterRef:
             ("registration_id", checked_text),
             ("serving_version", checked_int),
         ):
-            if (value := getattr(self, field)) is not None:
+            value = getattr(self, field)
+            if value is not None:
                 object.__setattr__(self, field, check(f"adapter.{field}", value))
 
     @property

@@ -79,7 +79,8 @@ class Sample:
         ids = as_numbers(TOKENS.name, tokens)
         length = records.checked_int("response_length", response_length)
         checked: dict[str, Any] = {"tokens": cast_values(TOKENS, ids, len(ids)), "response_length": length}
-        if problem := length_problem(len(ids), length):
+        problem = length_problem(len(ids), length)
+        if problem:
             raise SampleError(problem)
         for name, channel in BUILT_IN.items():
             checked[name] = None if given[name] is None else cast_values(channel, as_numbers(name, given[name]), length)
@@ -146,8 +147,9 @@ _OPTIONAL_RECORDS: dict[str, Any] = {
 def _user_channels(channels: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
     if not isinstance(channels, Mapping):
         raise SampleError(f"channels is {channels!r:.80}, but a sample takes a dict from each name to its values.")
-    for name in channels.keys() & {TOKENS.name, *BUILT_IN}:
-        raise SampleError(f"channels holds {name}, which is built in. Pass it as Sample({name}=...).")
+    for name in channels:
+        if name == TOKENS.name or name in BUILT_IN:
+            raise SampleError(f"channels holds {name}, which is built in. Pass it as Sample({name}=...).")
     return {name: as_numbers(name, values) for name, values in channels.items() if values is not None}
 
 
@@ -179,7 +181,8 @@ _UNSET = vars(Sample([0], 0))
 
 def set_channels(sample: Sample) -> dict[str, NDArray[Any]]:
     """Return the tokens and the values of every channel that the sample sets, built in or not."""
-    built_in = {name: values for name in (TOKENS.name, *BUILT_IN) if (values := getattr(sample, name)) is not None}
+    fields = vars(sample)
+    built_in = {name: fields[name] for name in (TOKENS.name, *BUILT_IN) if fields[name] is not None}
     return built_in | sample.channels
 
 

@@ -137,6 +137,7 @@ def trimmed(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Return the batch without the images that none of its rows use. If they use none, it is a batch of text."""
     if not has_image_column(batch.schema):
         return batch
-    if len((images := ImageColumn(batch[IMAGES])).numbers):
+    images = ImageColumn(batch[IMAGES])
+    if len(images.numbers):
         return batch.set_column(batch.schema.get_field_index(IMAGES), IMAGES_FIELD, images.trimmed())
     return widen(batch.drop_columns(IMAGES), sample_schema(declared_channels(batch.schema), batch.schema.names))

@@ -34,7 +34,8 @@ def batches_apart(samples: "SampleSequence", *, verify: bool = False) -> Iterato
     """Yield each chunk's record batch, with ids that keep the rollouts and groups as they are in a single scope."""
     read = samples.verified_chunk if verify else samples.chunk
     batches = (read(number).batch for number in range(len(samples.chunk_starts) - 1))
-    if (scopes := all_scopes(samples)) is None:
+    scopes = all_scopes(samples)
+    if scopes is None:
         return batches
     ahead = Ids(chunk.batch for chunk in own_chunks(samples))
     return keep_apart(zip(batches, np.split(scopes, samples.chunk_starts[1:-1]), strict=True), ahead)
@@ -45,7 +46,8 @@ def batches_by_scope(samples: "SampleSequence") -> Iterable[Iterable[pa.RecordBa
 
     They are verified, or a copy would put damage under a fresh checksum.
     """
-    if (scopes := all_scopes(samples)) is not None:
+    scopes = all_scopes(samples)
+    if scopes is not None:
         starts = np.flatnonzero(np.diff(scopes, prepend=-1))
         if len(np.unique(scopes[starts])) == len(starts):
             return (map(itemgetter(1), run) for _, run in groupby(_cut_at(samples, starts), itemgetter(0)))

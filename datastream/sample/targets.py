@@ -46,7 +46,8 @@ def chunk_targets(chunk: Chunk) -> NDArray[np.bool_]:
     """Tell for each response token of a chunk, end to end, whether it is a target."""
     responses = chunk.response_lengths
     is_target = np.repeat(_is_trained(chunk), responses)
-    if (mask := chunk.columns.get(LOSS_MASK.name)) is not None:
+    mask = chunk.columns.get(LOSS_MASK.name)
+    if mask is not None:
         is_target[np.repeat(mask.is_set, responses)] &= mask.values[mask.offsets[0] : mask.offsets[-1]] != 0
     prompts = chunk.lengths - responses
     is_target[(responses.cumsum() - responses)[first_possible_target(prompts) > prompts]] = False
@@ -73,7 +74,8 @@ def count_targets(chunk: Chunk) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     prompts = lengths - chunk.response_lengths
     first = first_possible_target(prompts)
     counts = lengths - first
-    if (mask := chunk.columns.get(LOSS_MASK.name)) is not None:
+    mask = chunk.columns.get(LOSS_MASK.name)
+    if mask is not None:
         is_target = mask.values[mask.offsets[0] : mask.offsets[-1]] != 0
         rows = np.flatnonzero(np.diff(mask.offsets))
         starts = mask.offsets[rows] - mask.offsets[0]

@@ -1,6 +1,7 @@
 """Vectorised checks of a record batch of samples, with the rules and the words of `Sample`."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -34,9 +35,12 @@ def checked_chunk(batch: pa.RecordBatch, channels: Iterable[Channel], first: int
             row = int(is_valid(batch[field.name]).argmin())
             raise SampleError(f"sample {first + row}: {field.name} is null, but every sample needs it.")
     chunk = Chunk(batch, channels)
-    for check in (_length_problems, _value_problems, _record_problems) if values else (_length_problems,):
-        for row, problem in check(chunk):
-            raise SampleError(f"sample {first + row}: {problem}")
+    problems: Iterator[tuple[int, str | None]] = _length_problems(chunk)
+    if values:
+        problems = chain(problems, _value_problems(chunk), _record_problems(chunk))
+    row, problem = next(problems, (0, None))
+    if problem:
+        raise SampleError(f"sample {first + row}: {problem}")
     if has_image_column(batch.schema):
         _check_image_structure(chunk, first)
     if values:
@@ -53,13 +57,15 @@ def _first(bad: NDArray[Any] | pa.BooleanArray) -> int | None:
 
 def _length_problems(chunk: Chunk) -> Iterator[tuple[int, str | None]]:
     lengths, responses = chunk.lengths, chunk.response_lengths
-    if (row := _first((lengths < 1) | (responses < 0) | (responses > lengths))) is not None:
+    row = _first((lengths < 1) | (responses < 0) | (responses > lengths))
+    if row is not None:
         yield row, length_problem(int(lengths[row]), int(responses[row]))
     for channel in chunk.channels:
         column = chunk.columns[channel.name]
         counts = np.diff(column.offsets)
         covered = covered_length(channel, lengths, responses) * column.is_set
-        if (row := _first(counts != covered)) is not None:
+        row = _first(counts != covered)
+        if row is not None:
             yield row, wrong_length(channel, counts[row], covered[row])
 
 
@@ -92,7 +98,8 @@ def locate_bad_value(channel: Channel, offsets: NDArray[Any], index: tuple[int, 
 def _record_problems(chunk: Chunk) -> Iterator[tuple[int, str]]:
     batch = chunk.batch
     for name, bad, rule in _record_rules(batch):
-        if (row := _first(bad)) is not None:
+        row = _first(bad)
+        if row is not None:
             if pa.types.is_list(batch[name].type):
                 row = pc.list_parent_indices(batch[name])[row].as_py()
             yield row, f"{name} is {batch[name][row].as_py()!r:.80}, but it must {rule}."
@@ -127,7 +134,8 @@ def _check_image_structure(chunk: Chunk, first: int) -> None:
     assert chunk.images is not None
     rows, starts, stops = chunk.images.spans()
     earliest = np.where(np.diff(rows, prepend=-1) == 0, np.roll(stops, 1), 0)
-    if (entry := _first((starts < earliest) | (stops <= starts) | (stops > chunk.lengths[rows]))) is not None:
+    entry = _first((starts < earliest) | (stops <= starts) | (stops > chunk.lengths[rows]))
+    if entry is not None:
         raise SampleError(
             f"sample {first + rows[entry]}: an image has the span {starts[entry]} to {stops[entry]}, but spans must "
             "lie within the tokens, in order."
@@ -136,7 +144,8 @@ def _check_image_structure(chunk: Chunk, first: int) -> None:
 
 def check_images(chunk: Chunk, first: int) -> None:
     """Check each image's header, that its span is that of its placeholders, and that those are not trained."""
-    if (images := chunk.images) is None:
+    images = chunk.images
+    if images is None:
         return
     settings, masks, seen = image_processor_of(chunk.batch.schema), chunk.columns.get(LOSS_MASK.name), set[int]()
     assert settings is not None

@@ -28,7 +28,7 @@ from datastream.store.manifest import MANIFEST, FileEntry, Manifest, checksum, d
 from datastream.store.record_files import StoredRecords
 
 if TYPE_CHECKING:
-    import datasets
+    from datasets import Dataset as HubDataset
 
 
 def open_dataset(
@@ -229,7 +229,7 @@ class Dataset(SampleSequence):
         if (stored.length.sum(), stored.targets.sum()) != (self.manifest.tokens, self.manifest.targets):
             raise damaged(self.folder.where(MANIFEST), "its counts of tokens and targets are not those of the shards")
 
-    def to_hf(self) -> "datasets.Dataset":
+    def to_hf(self) -> "HubDataset":
         """Return a `datasets.Dataset` with the shards' columns. It shares their memory.
 
         Where two writes use one id, the later gets a suffix.

@@ -49,8 +49,10 @@ class FetchedSamples(SampleSequence):
         if len(indices) == 0:
             return Samples.from_checked([], self.channels), indices
         # The last fetch is kept, as a batch's samples are often asked for after the batch.
-        if (held := self._held) is None or not np.isin(indices, held[0]).all():
-            held = self._held = (wanted := np.unique(indices)), self._fetch(wanted)
+        held = self._held
+        if held is None or not np.isin(indices, held[0]).all():
+            wanted = np.unique(indices)
+            held = self._held = wanted, self._fetch(wanted)
         return held[1], held[0].searchsorted(indices)
 
     def take(self, indices: ArrayLike) -> Samples:
@@ -61,7 +63,8 @@ class FetchedSamples(SampleSequence):
         return Samples.from_checked(batches, samples.channels, None, self.facts, self.scope_names)
 
     def chunk(self, number: int) -> Chunk:
-        if (chunk := self._chunks.get(number)) is None:
+        chunk = self._chunks.get(number)
+        if chunk is None:
             fetched = self._fetch(np.arange(*self.chunk_starts[number : number + 2]))
             chunk = self._chunks[number] = Chunk(pa.concat_batches(fetched.table.to_batches()), self.channels)
         return chunk

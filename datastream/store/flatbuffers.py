@@ -34,9 +34,9 @@ class Table:
 
     def find(self, field: int) -> int | None:
         slot = 4 + 2 * field
-        offset = (
-            number_at(self.data, self._vtable + slot, "<H") if slot < number_at(self.data, self._vtable, "<H") else 0
-        )
+        if slot >= number_at(self.data, self._vtable, "<H"):
+            return None
+        offset = number_at(self.data, self._vtable + slot, "<H")
         return self._start + offset if offset else None
 
     def number(self, field: int, layout: str) -> int:
@@ -44,13 +44,15 @@ class Table:
         return 0 if place is None else number_at(self.data, place, layout)
 
     def table(self, field: int) -> "Table":
-        if (place := self.find(field)) is None:
+        place = self.find(field)
+        if place is None:
             raise MalformedError("a message has no header")
         return Table(self.data, place)
 
     def vector(self, field: int, item_bytes: int) -> range:
         """Return where each item of a vector, or each byte of a string, starts."""
-        if (place := self.find(field)) is None:
+        place = self.find(field)
+        if place is None:
             return range(0)
         start = place + number_at(self.data, place, "<I") + 4
         items = part_of(self.data, start, number_at(self.data, start - 4, "<I") * item_bytes)

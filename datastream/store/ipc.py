@@ -60,7 +60,8 @@ def _may_be_compressed(file: memoryview) -> bool:
     size = number_at(file, end, "<i")
     footer = Table(part_of(file, end - size, size), 0)
     for kind in (flatbuffers.RECORD_BATCHES, flatbuffers.DICTIONARIES):
-        if len(blocks := footer.vector(kind, 24)) > 1:
+        blocks = footer.vector(kind, 24)
+        if len(blocks) > 1:
             raise MalformedError("it has several dictionaries")
         for block in blocks:
             framed = part_of(file, number_at(footer.data, block, "<q"), number_at(footer.data, block + 8, "<i"))

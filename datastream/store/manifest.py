@@ -76,7 +76,8 @@ def block_checksum(block: memoryview) -> bytes:
 
 def _block_checksums(parts: Iterable[pa.Buffer], size: int) -> Iterator[bytes]:
     digest, room = xxh3_64(), size
-    for part in map(memoryview, parts):
+    for buffer in parts:
+        part = memoryview(buffer)
         while len(part) >= room:
             digest.update(part[:room])
             yield digest.digest()[:4]

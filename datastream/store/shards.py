@@ -31,7 +31,9 @@ def cut_shards(batches: Iterable[pa.RecordBatch], channels: Iterable[Channel], s
             if stop > start:
                 pieces.append(trimmed(batch[start:stop]))
                 start, room = stop, room - taken
-                if has_image_column(pieces[-1].schema) and (copied := copied + pieces[-1].nbytes) > size:
+                if has_image_column(pieces[-1].schema):
+                    copied += pieces[-1].nbytes
+                if copied > size:
                     pieces, copied = [_join(pieces, channels)], 0  # each piece has its own copy of an image
             if stop < len(batch):
                 yield _join(pieces, channels)

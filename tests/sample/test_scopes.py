@@ -2,6 +2,7 @@ import pickle
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from datastream import AdapterRef, DataStream, Mixture, Sample, Samples, open_dataset, wire, write_dataset
@@ -41,13 +42,13 @@ def test_two_writes_that_use_the_same_ids_are_four_rollouts_in_two_groups(two_wr
 
 def test_rows_keep_their_ids_until_they_enter_something_without_scopes(two_writes, tmp_path):
     assert two_writes[:] == write_dataset(tmp_path / "copy", two_writes[:]) == [*pair(1, 0), *pair(0, 1)]
-    sent = [sample.group_id for sample in wire.decode(wire.encode(two_writes))]
+    sent = pa.ipc.open_stream(wire.encode(two_writes)).read_all()["group_id"].to_pylist()
     table = two_writes[:].table["group_id"].to_pylist()
     assert sent == table == list(two_writes.to_hf()["group_id"]) == ["q", "q", "q#2", "q#2"]
 
 
-def test_a_plain_list_is_one_scope(two_writes):
-    assert grouping_of(list(two_writes)).rollout.tolist() == [0, 1, 0, 1]
+def test_a_plain_list_keeps_its_scopes(two_writes):
+    assert grouping_of(list(two_writes)).rollout.tolist() == [0, 1, 2, 3]
 
 
 def test_scopes_whose_ids_never_meet_are_stored_as_one(tmp_path):
@@ -77,7 +78,7 @@ def random_write(rng, first):
     ids = [
         (group, f"{group}/{rollout}", float(rng.integers(4)))
         for group in rng.choice(["q", "q#2", "p"], rng.integers(1, 4), replace=False).tolist()
-        for rollout in range(rng.integers(1, 4))
+        for rollout in range(rng.integers(2, 4))
         for _ in range(rng.integers(1, 3))
     ]
     rewards = {rollout: reward for _, rollout, reward in ids}

@@ -18,7 +18,8 @@ IMAGES_FIELD = pa.field(IMAGES, pa.list_(pa.struct([*SPAN_FIELDS, _DATA])), null
 
 def has_image_column(schema: pa.Schema) -> bool:
     """Data without images may have a channel of the same name."""
-    return (place := schema.get_field_index(IMAGES)) >= 0 and bool(schema.field(place).type == IMAGES_FIELD.type)
+    place = schema.get_field_index(IMAGES)
+    return place >= 0 and bool(schema.field(place).type == IMAGES_FIELD.type)
 
 
 class PlacedImage(NamedTuple):
@@ -51,7 +52,8 @@ class ImageColumn:
         return memoryview(self.dictionary[number].as_buffer()).cast("B")
 
     def digest(self, number: int) -> bytes:
-        if (digest := self._digests.get(number)) is None:
+        digest = self._digests.get(number)
+        if digest is None:
             digest = self._digests[number] = xxh3_128_digest(self.data(number))
         return digest
 

@@ -59,7 +59,8 @@ def as_settings(processor: Any) -> ImageSettings | None:
 
 def settings_of(name: str, options: Mapping[str, Any], image_processor: Any, tokenizer: Any) -> ImageSettings:
     """Return the settings of the processor class `name`, from its own options and its two parts."""
-    if (family := FAMILIES.get(name)) is None:
+    family = FAMILIES.get(name)
+    if family is None:
         raise ConfigError(f"images work with the processors {', '.join(FAMILIES)}, but this model has {name}.")
     pixels = msgspec.json.decode(image_processor.to_json_string())
     pixels = {key: value for key, value in sorted(pixels.items()) if key not in _IGNORED}
@@ -91,8 +92,9 @@ def difference(one: ImageSettings, other: ImageSettings) -> str | None:
     """Name a setting that differs. One that only some release of transformers writes is no difference."""
     ours, theirs = (msgspec.structs.asdict(settings) for settings in (one, other))
     ours, theirs = ours.pop("pixels") | ours, theirs.pop("pixels") | theirs
-    for key in (key for key in ours if key in theirs and ours[key] != theirs[key]):
-        return f"{key:.60} is {ours[key]!r:.80} in one and {theirs[key]!r:.80} in the other"
+    for key in ours:
+        if key in theirs and ours[key] != theirs[key]:
+            return f"{key:.60} is {ours[key]!r:.80} in one and {theirs[key]!r:.80} in the other"
     return None
 
 
@@ -102,7 +104,8 @@ def common_settings(parts: Iterable[tuple[str, ImageSettings | None]]) -> ImageS
     for name, settings in parts:
         if first is None:
             first_name, first = name, settings
-        elif settings is not None and settings is not first and (cause := difference(first, settings)):
+        cause = first and settings and settings is not first and difference(first, settings)
+        if cause:
             raise ConfigError(
                 f"the image processor of {name} is not that of {first_name}: {cause}. "
                 "Convert them all with the same processor."

@@ -20,13 +20,13 @@ def find_spans(tokens: NDArray[np.int32], images: int, settings: ImageSettings) 
             sizes = np.diff(firsts, append=len(places))
             raise SampleError(
                 f"it has {sizes[sizes % block > 0][0]} image placeholders (token {settings.placeholder}) in a row, but "
-                "the "
-                f"processor writes {block} at a time. "
-                "Pass the tokens as the processor gives them, and do not truncate inside an image."
+                f"the processor writes {block} at a time. Pass the tokens as the processor gives them, and do not "
+                "truncate inside an image."
             )
         firsts = np.arange(0, len(places), block)
     starts, stops = places[firsts], places[np.append(firsts, len(places))[1:] - 1] + 1
-    if tag := settings.before_last_block:
+    tag = settings.before_last_block
+    if tag:
         before = starts[:, None] + np.arange(-len(tag), 0)
         is_last = (before[:, 0] >= 0) & (tokens.take(before, mode="clip") == tag).all(axis=1)
         if not is_last[-1:].all():
@@ -45,8 +45,7 @@ def check_untrained(spans: NDArray[np.int32], prompt_length: int, mask: NDArray[
         if mask is None or mask[max(start - prompt_length, 0) : stop - prompt_length].any():
             raise SampleError(
                 f"the image at the tokens {start} to {stop - 1} is marked for training, but a model cannot predict an "
-                "image's tokens. "
-                "Set loss_mask to 0 there."
+                "image's tokens. Set loss_mask to 0 there."
             )
 
 

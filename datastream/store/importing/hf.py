@@ -47,7 +47,7 @@ def to_hf(samples: SampleSequence, fingerprint: str) -> "datasets.Dataset":
 
 def hf_facts(dataset: Any, mixed_templates: bool = False) -> Facts:
     """Return what `to_hf` has noted in a dataset, or in those that it was made from."""
-    parts = []
+    parts: list[tuple[str, Facts]] = []
     for line in (getattr(dataset, "description", None) or "").split("\n"):
         if line.startswith(_FACTS_MARK):
             try:
@@ -76,13 +76,14 @@ def hf_batches(
         )
     first, unused = 0, set[str]()
     for table in dataset.with_format("arrow").iter(_ROWS_AT_ONCE):
-        if not is_tokenized:
+        if is_tokenized:
+            for part in import_rows(table, channels, whole_response=whole_response):
+                if isinstance(part, BadRow):
+                    raise SampleError(f"sample {first + part.row}: {part.reason}")
+                unused |= part.unused.keys()
+                yield part.batch
+        else:
             yield _from_own_columns(table, channels, first)
-        for part in import_rows(table, channels, whole_response=whole_response) if is_tokenized else ():
-            if isinstance(part, BadRow):
-                raise SampleError(f"sample {first + part.row}: {part.reason}")
-            unused |= part.unused.keys()
-            yield part.batch
         first += len(table)
     if unused:
         message = (
@@ -96,9 +97,11 @@ def _from_own_columns(table: pa.Table, channels: tuple[Channel, ...], first: int
     channels = merge_channels(channels, (channel for name, channel in BUILT_IN.items() if name in table.column_names))
     schema = sample_schema(channels, table.column_names)
     columns = default_records(len(table))
-    for name in sorted(set(table.column_names) - set(schema.names)):
-        raise ConfigError(f"the column {name} is not a field of a sample. Remove it, or declare it in write_dataset.")
     for name in table.column_names:
+        if name not in schema.names:
+            raise ConfigError(
+                f"the column {name} is not a field of a sample. Remove it, or declare it in write_dataset."
+            )
         try:
             columns[name] = table[name].combine_chunks().cast(schema.field(name).type)
         except pa.ArrowException as error:

@@ -62,7 +62,8 @@ def import_rows(
     first = 0
     present = ({name: value for name, value in row.items() if value is not None} for row in rows)
     for _, alike in groupby(present, lambda row: {_normal(name) for name in row}.intersection(TOKEN_COLUMNS)):
-        yield from _halving(convert, run := list(alike), first)
+        run = list(alike)
+        yield from _halving(convert, run, first)
         first += len(run)
 
 

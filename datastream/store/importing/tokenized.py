@@ -75,7 +75,8 @@ class TokenizedRows:
         if "attention_mask" not in self._columns:
             return None
         segments = self._read("attention_mask", _WHOLE_NUMBERS, self._everything)
-        for place in np.flatnonzero(segments < 0)[:1]:
+        if (segments < 0).any():
+            place = (segments < 0).argmax()
             raise SampleError(f"attention_mask[{place}] is {segments[place]}, but it must be 0 on padding, or above.")
         return segments
 
@@ -105,7 +106,9 @@ class TokenizedRows:
     def _restarts(self) -> NDArray[np.int64]:
         positions = self._read("position_ids", _WHOLE_NUMBERS, self._real)
         jumps = np.setdiff1d(np.flatnonzero(np.diff(positions) != 1) + 1, self._real_row_starts)
-        for place in jumps[positions[jumps] != 0][:1]:
+        odd_jumps = jumps[positions[jumps] != 0]
+        if len(odd_jumps):
+            place = odd_jumps[0]
             given_place = np.flatnonzero(self._real)[place]
             raise SampleError(
                 f"position_ids[{given_place}] is {positions[place]} after {positions[place - 1]}, but a "
@@ -133,7 +136,9 @@ class TokenizedRows:
         if "labels" in self._columns:
             labels, tokens = (self._read(name, _WHOLE_NUMBERS, self._everything) for name in ("labels", "input_ids"))
             is_label = labels != IGNORE_INDEX
-            for place in np.flatnonzero(is_label & (labels != tokens))[:1]:
+            is_wrong = is_label & (labels != tokens)
+            if is_wrong.any():
+                place = is_wrong.argmax()
                 raise SampleError(
                     f"labels[{place}] is {labels[place]}, but the token there is {tokens[place]}. "
                     f"A label is its own token or {IGNORE_INDEX}: do not shift labels."
@@ -166,7 +171,8 @@ class TokenizedRows:
         self, name: str, channel: Channel, kept: NDArray[np.bool_], rows: NDArray[np.bool_] | None = None
     ) -> NDArray[Any]:
         lengths, expected = self._list_lengths(name, rows), self._lengths if rows is None else self._lengths[rows]
-        for row in np.flatnonzero(lengths != expected)[:1]:
+        if (lengths != expected).any():
+            row = (lengths != expected).argmax()
             raise SampleError(
                 f"{name} has {lengths[row]} values, but input_ids has {expected[row]}. Give one value for each token."
             )

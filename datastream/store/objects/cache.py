@@ -84,9 +84,10 @@ class Cache:
         return filelock.FileLock(self.path / f".{checksum[:2]}.lock")
 
     def _map_if_whole(self, entry: FileEntry) -> pa.Buffer | None:
-        with suppress(FileNotFoundError):
-            if self.want(entry) and (content := map_file(self._file(entry))).size == entry.bytes:
-                return content
+        if self.want(entry):
+            with suppress(FileNotFoundError):
+                content = map_file(self._file(entry))
+                return content if content.size == entry.bytes else None
         return None
 
     def _add(self, entry: FileEntry, download: Callable[[BinaryIO], None]) -> pa.Buffer:

@@ -45,11 +45,9 @@ class _StrictHandler(fs.FSSpecHandler):  # type: ignore[misc]
         except FileNotFoundError:
             return []
         # An object store may list the folder's own marker. A link is listed with the size of its target.
-        return [
-            fs.FileInfo(path, fs.FileType.Unknown, size=info.get("size"))
-            for info in listing
-            if (path := info["name"].rstrip("/")).lstrip("/") != selector.base_dir.strip("/")
-        ]
+        sizes = {info["name"].rstrip("/"): info.get("size") for info in listing}
+        own = selector.base_dir.strip("/")
+        return [fs.FileInfo(path, fs.FileType.Unknown, size=sizes[path]) for path in sizes if path.lstrip("/") != own]
 
     def open_input_file(self, path: str) -> pa.PythonFile:
         self.fs.invalidate_cache(path)

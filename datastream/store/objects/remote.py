@@ -84,7 +84,8 @@ class RemoteFolder(Folder):
     def _read_small(self, name: str) -> bytes | None:
         with suppress(FileNotFoundError), self._fs.open_input_file(self._path(name)) as file:
             size = min(file.size(), MAX_MANIFEST_BYTES + 1)
-            if len(content := bytes(file.read(size))) < size:
+            content = bytes(file.read(size))
+            if len(content) < size:
                 raise OSError(f"only {len(content)} of its {size} bytes came")
             return content
         # Some file systems call any file missing that they cannot reach. Believing that would start a new dataset.

@@ -65,7 +65,8 @@ class Prefetcher:
                 break
             wanted.append(shard)
         # In reverse, so that the shard which is needed first is evicted last.
-        absent = [(f, entry) for f, entry in map(self._shards.__getitem__, wanted[::-1]) if not f.cache.want(entry)]
+        files = [self._shards[shard] for shard in reversed(wanted)]
+        absent = [(folder, entry) for folder, entry in files if not folder.cache.want(entry)]
         for cache, entry in self._indexes:
             cache.want(entry)
         self._background.replace(partial(folder.map, entry, delays=()) for folder, entry in reversed(absent))
