@@ -3,12 +3,14 @@
 import dataclasses
 import math
 import warnings
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -39,6 +41,17 @@ def new_optimizer(parameters: Iterable[Tensor], config: OptimizerConfig) -> torc
     if config.name == "sgd":
         return torch.optim.SGD(groups)
     return torch.optim.AdamW(groups, betas=config.betas, eps=config.eps, fused=True)
+
+
+def _before_its_group(ddp: DistributedDataParallel | None) -> DistributedDataParallel | None:
+    """See that DDP is freed before its process group.
+
+    It lets go of the group with the GIL held. As the last to do so, it would join gloo's threads, which need the GIL.
+    """
+    if ddp is not None:
+        for owner in (ddp.reducer, ddp.logger):
+            weakref.finalize(owner, id, dist.group.WORLD).atexit = False
+    return ddp
 
 
 class Learner:
@@ -88,7 +101,8 @@ class Learner:
 
     def _accumulate(self, runner: StepRunner, step: Step) -> dict[str, float]:
         """Leave the step's clipped gradient in the parameters."""
-        self._ddp = self._ddp or replicated(self.network, self._ranks)
+        if self._ddp is None:
+            self._ddp = _before_its_group(replicated(self.network, self._ranks))
         with self._gradients.accumulating():
             result = dataclasses.replace(runner, scorer=self._ddp or self.network).run(step)
         norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
