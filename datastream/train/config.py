@@ -133,7 +133,7 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     compile: bool = False
 
     data: str | tuple[str, ...] = ()
-    mix: tuple[float, ...] | None = None
+    mix: tuple[float, ...] | dict[str, float] | None = None
     mix_by: Literal["samples", "tokens"] = "samples"
     mixed_templates: bool = False
     model: str | None = None
@@ -150,6 +150,8 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     overlong: Literal["error", "truncate", "drop"] = "error"
     num_workers: int = 0
     reward_key: str | None = None
+    refill: bool = False
+    max_sampler_gap: float = 0.08
     queue_timeout: float = 600.0
     bad_rollouts: Literal["error", "skip"] = "error"
     old_rollouts: Literal["error", "drop", "train"] = "error"
@@ -167,7 +169,7 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         counts = "cp max_tokens steps epochs batch_size max_length eval_every save_every publish_every keep"
         counts += " passes mini_batches"
-        self.check(counts=counts, may_be_zero="seed num_workers", numbers="queue_timeout")
+        self.check(counts=counts, may_be_zero="seed num_workers", numbers="queue_timeout max_sampler_gap")
         check_temperature(self.temperature)
         if self.steps and self.epochs:
             raise ConfigError("steps and epochs each set the length of the run. Give one of them.")
@@ -176,6 +178,15 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
         for key in ("eval_every", "eval_on_start"):
             if getattr(self, key) and not (self.eval_data or self.eval_share):
                 raise ConfigError(f"{key} is set, but there is nothing to evaluate on. Set eval_data or eval_share.")
+
+    @property
+    def dataset_shares(self) -> tuple[float, ...] | None:
+        """Return `mix` for a run on datasets, and refuse the settings that only a queue can follow."""
+        if isinstance(self.mix, dict):
+            raise ConfigError("a mix of names applies only to a queue. Give one number for each dataset, in order.")
+        if self.refill:
+            raise ConfigError("refill applies only to a queue. Leave it out.")
+        return self.mix
 
     @property
     def sources(self) -> tuple[str, ...]:
