@@ -58,8 +58,9 @@ _FLAGS: list[tuple[str, str, Any, str]] = [
     (
         "mix",
         "--mix",
-        list[float],
-        "With several datasets, each one's share. Give it once for each, in their order.  [default: by size]",
+        list[str],
+        "With several datasets, each one's share, once for each in their order. With a queue, NAME=SHARE for each "
+        "source.  [default: by size, or by arrival]",
     ),
     (
         "mixed_templates",
@@ -201,6 +202,19 @@ _FLAGS: list[tuple[str, str, Any, str]] = [
         "What to do if a rollout from the queue cannot be trained. skip leaves out its group.  [default: error]",
     ),
     ("reward_key", "--reward-key", str, "If rewards are dictionaries, the entry to train on."),
+    (
+        "refill",
+        "--refill/--no-refill",
+        bool,
+        "With a queue, pass over groups whose advantages are all zero, and fill each step with others.",
+    ),
+    (
+        "max_sampler_gap",
+        "--max-sampler-gap",
+        float,
+        "With a queue, stop if the inference engine's log-probs differ from the trainer's by more than this on "
+        "average.  [default: 0.08]",
+    ),
     ("queue_timeout", "--queue-timeout", float, "Seconds to wait for a queue's step or server.  [default: 600]"),
     (
         "old_rollouts",
@@ -220,6 +234,8 @@ _FLAGS: list[tuple[str, str, Any, str]] = [
 _SHOWN = (
     "queue/wait_seconds",
     "reward",
+    "passed_over_fraction",
+    "eval/reward",
     "margin",
     "accuracy",
     "entropy",
@@ -234,10 +250,27 @@ _METAVARS |= {
     "lora.tokens": "TOKEN",
     "lora.start_from": "ADAPTER",
     "loss.ignore": "NAME",
+    "mix": "[NAME=]SHARE",
     "reward_key": "KEY",
     "wandb": "PROJECT",
 }
 _LAYERS: dict[Any, Any] = {True: "all", False: (), None: None}
+
+
+def _parsed_mix(entries: list[str]) -> list[float] | dict[str, float]:
+    names, shares = [], []
+    for entry in entries:
+        name, _, share = entry.rpartition("=")
+        names.append(name.strip())
+        try:
+            shares.append(float(share))
+        except ValueError:
+            raise ConfigError(f"--mix is {entry!r}, but it must be a number, or for a queue NAME=SHARE.") from None
+    if not any(names):
+        return shares
+    if not all(names) or len(set(names)) < len(names):
+        raise ConfigError("--mix must name each source of a queue once, as in --mix code=0.3 --mix math=0.7.")
+    return dict(zip(names, shares, strict=True))
 
 
 def takes_train_flags(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -262,6 +295,7 @@ def takes_train_flags(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..
 
             given = {key: arguments.pop(name) for key, name in names.items()}
             given["activation_checkpointing.apply_to"] = _LAYERS[given.get("activation_checkpointing.apply_to")]
+            given["mix"] = _parsed_mix(given.get("mix") or [])
             file, resume = given.pop("config"), arguments.get("resume", False)
             config = read_config(file, {key: value for key, value in given.items() if value != []}, resume)
             for key in ("model", "out"):

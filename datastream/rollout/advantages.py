@@ -6,12 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datastream.errors import SampleError
-from datastream.rollout.groups import UNFINISHED_STATUSES, EndedRollout, Rollout, find_groups
+from datastream.rollout.checks import NO_GROUP, check_not_scattered
+from datastream.rollout.checks import check_rewards as check_rewards
+from datastream.rollout.groups import UNFINISHED_STATUSES, EndedRollout, Rollout, find_groups, grouping_of
 from datastream.sample.channel import ADVANTAGES, LOSS_MASK, merge_channels
 from datastream.sample.chunk import Chunk, Column
 from datastream.sample.records import UNTRAINED_STATUSES, reward_value
 from datastream.sample.sample import Sample
-from datastream.sample.samples import Samples, SampleSequence, with_column, with_records
+from datastream.sample.samples import Samples, with_column, with_records
 from datastream.sample.scopes import own_chunks
 from datastream.sample.values import naming_sample
 
@@ -39,7 +41,9 @@ def group_advantages(
     values: list[float | None] = [None] * len(samples)
     statuses = [status for chunk in own_chunks(samples) for status in chunk.batch["status"].to_pylist()]
     groups = find_groups(samples)
-    _check_not_scattered(groups, wanted)
+    compared = [one.rows[0] for one, *others in groups if not others and one.reward is not None and wanted[one.rows[0]]]
+    if len(compared) > 1:
+        check_not_scattered(samples, grouping_of(samples), np.array(compared))
     for group in groups:
         if any(wanted[row] for rollout in group for row in rollout.rows):
             for row, value in _advantage_by_row(group, wanted, normalize, reward_key).items():
@@ -96,19 +100,6 @@ def _advantage_column(chunk: Chunk, values: NDArray[np.float64], overwrite: bool
     return Column(np.append(0, np.cumsum(lengths * is_set)).astype(np.int32), tokens, is_set)
 
 
-def check_rewards(samples: SampleSequence, reward_key: str | None) -> None:
-    """Refuse samples that have no advantages, unless `group_advantages` can give every one of them its own."""
-    wanted = [True] * len(samples)
-    groups = find_groups(samples)
-    _check_not_scattered(groups, wanted)
-    for group in groups:
-        if not _advantage_by_row(group, wanted, False, reward_key):
-            raise SampleError(
-                f"sample {group[0].rows[0]}: the loss needs the channel advantages, but no sample sets it, and this "
-                "one has no reward and group_id to compute them from."
-            )
-
-
 def filter_zero_advantages(samples: Iterable[Sample]) -> Samples:
     """Return the samples that have an advantage other than zero, or no advantages at all.
 
@@ -117,22 +108,6 @@ def filter_zero_advantages(samples: Iterable[Sample]) -> Samples:
     """
     samples = Samples(samples)
     return samples.take(np.flatnonzero(samples.sample_index.zero_advantages == 0))
-
-
-def _check_not_scattered(groups: list[list[Rollout]], wanted: list[bool]) -> None:
-    """Refuse rollouts that look like one group which was written or sent a rollout at a time."""
-    alone: dict[tuple[str | None, str], int] = {}
-    for rollout, *others in groups:
-        row = rollout.rows[0]
-        if others or rollout.group_id is None or rollout.reward is None or not wanted[row]:
-            continue
-        first = alone.setdefault((rollout.tenant, rollout.group_id), row)
-        if first != row:
-            raise SampleError(
-                f"samples {first} and {row} both have the group_id {rollout.group_id!r:.80}, but come from different "
-                "writes, puts or Samples. So each is a group of one rollout, whose advantage is zero. If equal ids "
-                "are meant to be one group, use Samples(samples).regroup()."
-            )
 
 
 def _lacks_advantages(samples: Samples) -> list[bool]:
@@ -149,7 +124,7 @@ def _advantage_by_row(group: list[Rollout], wanted: list[bool], normalize: bool,
                 compared.append(rollout)
             elif rollout.group_id is None:
                 if rollout.reward is not None:
-                    raise SampleError("it has a reward but no group_id. Give the answers to one prompt the same id.")
+                    raise SampleError(NO_GROUP)
             elif rollout.reward is not None or any(wanted[row] for row in rollout.rows):
                 reward_value(rollout.reward, key)  # refuses it here, where the sample is named
                 compared.append(rollout)

@@ -109,10 +109,11 @@ class Actions:
             if action == "step":
                 yield from self._replies.whole(held)
             else:
+                joined = self._replies.joined(held)
                 with self._state.transaction() as tables:
-                    report = reports.step_report(self._state, self._limits, tables, held)
+                    report = reports.step_report(self._state, self._limits, tables, held, joined.rows)
                 yield _json(report) + b"\n"
-                yield self._replies.joined(held).index()
+                yield joined.index()
 
     def _rows(self, request: RowsRequest, content: memoryview) -> Iterator[ReplyPart]:
         self._steps.check_is_held(request)

@@ -66,6 +66,8 @@ def checked_mix(mix: Mapping[str, float] | None) -> dict[str, float]:
         protocol.check_source(source)
         if not isinstance(share, Real) or not 0 <= float(share) <= _MAX_SHARE:
             raise ConfigError(f"the mix gives {source} the share {share!r:.80}, but it must be a number from 0.")
+    if mix and not any(mix.values()):
+        raise ConfigError("the mix gives no source a share above 0.")
     return {source: float(share) for source, share in (mix or {}).items()}
 
 

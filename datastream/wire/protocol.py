@@ -150,6 +150,8 @@ class StepReport(msgspec.Struct, frozen=True):
     outcomes: dict[str, Outcomes] = {}
     """By the prefix of their metrics' names."""
     numbers: dict[str, float] = {}
+    rows_by_version: dict[int, list[Count]] = {}
+    """Some rows that each weight version has sampled alone. -1 stands for rollouts without a version."""
 
 
 class ClaimRequest(Request, frozen=True, kw_only=True):

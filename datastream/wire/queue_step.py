@@ -1,5 +1,6 @@
 """A step that stays on the server, and from which each rank fetches only its own samples."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -65,6 +66,11 @@ class QueueStep(FetchedSamples):
         for prefix, outcomes in self._report.outcomes.items():
             measures |= {prefix + name: value for name, value in outcomes.measures(reward_key).items()}
         return measures
+
+    def sampled_by(self, versions: Iterable[int | None]) -> list[int]:
+        """Return up to 64 indices for each weight version, of rollouts that it alone has sampled. None: no version."""
+        found = self._report.rows_by_version
+        return sorted(row for version in versions for row in found.get(-1 if version is None else version, ()))
 
     def record_advantages(self, samples: Samples) -> None:
         """Have the queue keep the advantages that you gave all of the step's samples, for `datastream show --step`."""

@@ -1,7 +1,10 @@
 """`datastream train` on a queue: shares, bad rollouts, other runs and new queues."""
 
 import os
+import re
+import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,11 +14,13 @@ import numpy as np
 import pytest
 import torch
 
-from datastream import AdapterRef, Sample, Samples, wire
+from datastream import AdapterRef, Sample, Samples, open_dataset, wire
 from datastream.cli import main
 from datastream.train import LossConfig, Trainer
+from datastream.wire.history import trained_step
 from tests.cli.test_recipes import GSPO, plain_sgd
 from tests.cli.test_train import assert_ok, assert_refused, metrics_of, trained_weights
+from tests.conftest import ROOT
 from tests.images import drawn, save_processor
 from tests.model.plain import gradient_of
 from tests.oracle import assert_close
@@ -26,6 +31,7 @@ from tests.wire.test_server import certificate
 
 pytestmark = pytest.mark.filterwarnings("always::datastream.DatastreamWarning")
 SGD = ["--optimizer=sgd", "--lr=0.1", "--schedule=constant", "--max-grad-norm=0", "--loss=importance_sampling"]
+SGD += ["--max-sampler-gap=100"]  # most rollouts here have random log-probs
 
 
 @pytest.fixture(autouse=True)
@@ -40,9 +46,9 @@ def queue():
     """Start a server on a folder, in place of the one before it, put some groups, and return a client."""
     with ExitStack() as stack:
 
-        def queue(groups, folder="queue", port=0):
+        def queue(groups, folder="queue", port=0, **options):
             stack.close()
-            queue.url = stack.enter_context(wire.Server(folder, port=port)).url
+            queue.url = stack.enter_context(wire.Server(folder, port=port, **options)).url
             client = stack.enter_context(wire.Client(queue.url))
             for number, group in enumerate(groups):
                 client.put(group, key=f"put-{number}")
@@ -107,6 +113,7 @@ def train_until_killed(folder, arguments, last_version):
         return version
 
     wire.QueueStep._fetch, Trainer.publish = noting_fetch, fatal_publish
+    wire.QueueStep.sampled_by = lambda *_: []  # the first rank would also fetch a few to measure the sampler's gap
     main(arguments)
 
 
@@ -148,7 +155,7 @@ def test_a_bad_put_is_named_and_a_run_that_skips_it_trains_as_if_it_had_never_co
     options = ["--batch-size", "4", "--steps", "2", "--save-every", "1", "--max-tokens", "40", "--resume"]
     assert_refused(train(*options), fault, "group 'g' of put 2 (key 'put-2')", "--bad-rollouts skip")
     assert_ok(result := train(*options, "--bad-rollouts", "skip"))
-    assert "Set aside" in result[2] or "next group" in fault  # the server sets that one aside, and logs it
+    assert "Set aside" in result[2]
     assert_close(trained_weights(), plain_weights(groups, 2))
     assert [line["queue/set_aside_groups"] for line in metrics_of()] == [0, 1]
     assert fault in client.status()[0]["last_set_aside"]
@@ -178,18 +185,144 @@ def test_a_run_that_computes_advantages_sets_aside_a_group_without_rewards(train
     assert client.counters()["set_aside_groups"] == 1
 
 
-@pytest.mark.parametrize("in_one_put", [False, True])
-def test_a_group_with_advantages_among_groups_with_only_rewards_is_the_one_set_aside(train, queue, in_one_put):
-    odd, *groups = groups_of(4)
-    odd = [replace(sample, group_id="odd") for sample in odd]
-    groups = [[replace(sample, advantages=None) for sample in group] for group in groups]
-    client = queue([odd + groups[0], *groups[1:]] if in_one_put else [odd, *groups])
-    options = ["--batch-size", 6, "--steps", 1, "--resume"]
-    assert_refused(train(*options), "group 'odd' of put 0", "gives the loss advantages and", "give it reward and")
-    assert_ok(train(*options, "--bad-rollouts", "skip"))
-    centred = [[replace(s, advantages=[2 * s.reward - 1] * s.response_length) for s in group] for group in groups]
-    assert_close(trained_weights(), plain_weights(centred, 3))
-    assert client.counters()["set_aside_groups"] == 1
+def rewards_only(groups):
+    return [[replace(sample, advantages=None) for sample in group] for group in groups]
+
+
+def with_plain_advantages(group):
+    rewards = np.array([sample.reward for sample in group])
+    values = (rewards - rewards.mean()) / (rewards.std() or 1)
+    return [replace(s, advantages=[value] * s.response_length) for s, value in zip(group, values, strict=True)]
+
+
+def test_a_group_keeps_its_own_advantages_among_groups_with_only_rewards(train, queue):
+    own, *groups = groups_of(3)
+    queue([own, *rewards_only(groups)])
+    assert_ok(train("--batch-size", 6, "--steps", 1))
+    assert_close(trained_weights(), plain_weights([own, *map(with_plain_advantages, groups)], 3))
+
+
+def test_rollouts_that_come_singly_in_any_order_train_on_two_ranks_as_whole_groups_do_in_a_plain_loop(queue):
+    rng, client = np.random.default_rng(1), queue([])
+    groups = [
+        [
+            replace(s, group_id=str(n), rollout_id=f"{n}/{m}", reward=rng.normal() * (n != 2))
+            for m, s in enumerate(group)
+        ]
+        for n, group in enumerate(rewards_only(groups_of(7, 3)))
+    ]
+    shuffled = [groups[place // 3][place % 3] for place in rng.permutation(21)]
+    late = shuffled[1::2]
+    for sample in shuffled:
+        client.put([replace(sample, status="pending", reward=9) if sample in late else sample], group_size=3)
+    for sample in late:
+        client.score(sample.rollout_id, sample.reward)
+    client.flush()
+    # A group is complete with the last of its puts and scores.
+    order = [int(name) for name in dict.fromkeys(sample.group_id for sample in [*shuffled, *late][::-1])][::-1]
+    order.remove(2)  # its rewards are equal
+    options = ["--model=model", "--out=run", "--batch-size=9", "--steps=2", "--refill", "--max-tokens=24"]
+    run_on_ranks(train_here, 2, Path.cwd(), ["train", queue.url, *SGD, *options])
+    expected = [with_plain_advantages(groups[number]) for number in order]
+    assert_close(trained_weights(), plain_weights(expected, 3))
+    shown = {sample.rollout_id: sample.advantages[0] for sample in trained_step(open_dataset("queue"), 1)[1]}
+    assert shown == pytest.approx({s.rollout_id: s.advantages[0] for group in expected[3:] for s in group})
+    with pytest.raises(wire.RunEndedError):
+        client.put(groups[0])
+
+
+@pytest.mark.parametrize("prepare", [list, with_plain_advantages])
+def test_one_rollout_in_each_put_is_an_error_that_names_group_size(train, queue, prepare):
+    queue([prepare([sample]) for group in rewards_only(groups_of(2)) for sample in group])
+    assert_refused(train("--batch-size", 2, "--steps", 1), "has one rollout", "group_size")
+
+
+def test_a_run_mixes_sources_refills_and_logs_evaluations(train, queue):
+    client, groups = queue([]), rewards_only(groups_of(6))
+    parts = [[replace(s, reward={"a": s.reward * (n != 0), "b": 7}) for s in group] for n, group in enumerate(groups)]
+    for number, group in enumerate(parts):
+        client.put(group, source="fast" if number < 5 else "slow")
+    client.put(parts[1], evaluation=True)
+    options = ["--batch-size=6", "--steps=1", "--refill", "--reward-key=a", "--queue-timeout=1"]
+    for mix, message in (["2"], "names its sources"), (["fast=2", "1"], "each source"), (["fast=x"], "NAME=SHARE"):
+        assert_refused(train(*options, *(f"--mix={entry}" for entry in mix)), message)
+    assert_ok(train(*options, "--mix", "fast=2", "--mix", "slow=1"))
+    assert_close(trained_weights(), plain_weights([with_plain_advantages(groups[n]) for n in (1, 2, 5)], 3))
+    expected = {"reward": 3 / 8, "passed_over_fraction": 1 / 4, "source/slow/share": 1 / 3, "source/fast/reward": 1 / 3}
+    expected |= {"eval/reward": 0.5, "eval/weight_version": 1, "queue/source/fast/waiting_rollouts": 4, "rollouts": 6}
+    assert {name: metrics_of()[0][name] for name in expected} == pytest.approx(expected)
+
+
+def test_a_critics_advantages_are_recorded(train, queue, monkeypatch):
+    client, seen, update = queue(rewards_only(groups_of(2))), [], Trainer.update
+    monkeypatch.setattr(
+        Trainer, "update", lambda self, role, step: seen.append(step.samples) or update(self, role, step)
+    )
+    Path("critic.toml").write_text("[critic]")
+    assert_ok(train("--batch-size=4", "--steps=1", "--config=critic.toml"))
+    client.flush()
+    shown = trained_step(open_dataset("queue"), 0)[1]
+    assert [sample.advantages.tolist() for sample in shown] == [sample.advantages.tolist() for sample in seen[-1]]
+
+
+def own_log_probs(model, tokens, count):
+    with torch.no_grad():
+        log_probs = model(torch.tensor([tokens])).logits[0, -count - 1 : -1].log_softmax(-1)
+    return log_probs[range(count), tokens[-count:]].numpy()
+
+
+def sampled(version, gap, advantage=1.0):
+    """A group whose log-probs are off by `gap` from those of the first weights, which a rate of 0 keeps."""
+    signal = {"advantages": [advantage] * 2, "group_id": "g", "weight_versions": version and [version]}
+    answers = [[3, 4, 5, 6], [3, 4, 7, 8]]
+    return [
+        Sample(tokens, 2, rollout_log_probs=own_log_probs(fresh(), tokens, 2) - gap, **signal) for tokens in answers
+    ]
+
+
+STRICT = ["--batch-size=2", "--lr=0", "--max-sampler-gap=0.08"]
+
+
+@pytest.mark.parametrize("version", [1, None])
+def test_a_run_stops_before_its_first_step_if_the_engines_log_probs_are_not_its_own(train, queue, version):
+    groups = [[replace(sample, rollout_log_probs=[0, 0]) for sample in sampled(version, 0, advantage=0)]]
+    queue(groups)
+    gap = -np.mean([sample.rollout_log_probs for sample in sampled(1, 0)])
+    assert_refused(train(*STRICT, "--steps=1"), f"by {gap:.2f} on average", "--max-sampler-gap")
+    shutil.rmtree("run")
+    queue(groups, "new")
+    assert_ok(train(*STRICT, "--steps=1", "--correction=token_truncate"))
+    assert metrics_of()[0]["sampler_gap"] == pytest.approx(gap, abs=1e-5)
+
+
+def test_a_later_gap_stops_a_run_on_the_third_step_in_a_row_and_older_weights_do_not_count(train, queue):
+    steps = [(1, 0), (2, 0.5), (3, 0.5), (4, 0), (5, 0.5), (6, 0.5), (1, 0.5), (8, 0.5)]
+    queue([sampled(*step) for step in steps])
+    assert_refused(train(*STRICT, "--steps=8"), "at step 7")
+    assert [line["sampler_gap"] for line in metrics_of()] == pytest.approx([gap for _, gap in steps[:7]], abs=1e-5)
+
+
+def test_skipped_steps_make_nothing_stale_and_the_weights_that_workers_may_use_are_kept(train, queue):
+    flat = [sampled(1, 0, advantage=0)] * 6
+    client = queue([*flat, *(sampled(version, 0) for version in range(1, 8))], max_staleness=3)
+    assert_ok(train(*STRICT, "--steps=13"))
+    assert client.counters()["stale_groups"] == 0
+    assert sorted(int(path.name) for path in Path("run/weights").glob("0*")) == [4, 5, 6, 7, 8]
+
+
+def test_the_manuals_worker_can_start_before_the_trainer_and_stops_with_it(train, queue):
+    def generate(weights, prompt, n):
+        seen.append(weights.name)
+        return [([answer], own_log_probs(model, [*prompt, answer], 1)) for answer in range(n)]
+
+    queue([], max_staleness=2, max_waiting=8)
+    model, seen, page = fresh(), [], (ROOT / "docs" / "online-rl.md").read_text()
+    recipe = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1].replace("grpc://127.0.0.1:8815", queue.url)
+    with ThreadPoolExecutor() as pool:
+        worker = pool.submit(exec, recipe, {"prompts": [[1, 2]] * 1000, "generate": generate, "score": sum})
+        assert_ok(train(*STRICT, "--batch-size=8", "--steps=2", "--queue-timeout=60", out="runs/rl"))
+        worker.result(60)
+    assert (seen[0], len(seen) < 10) == ("000001", True)
 
 
 def train_each_here(folder, commands):

@@ -5,12 +5,13 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from datastream.errors import ConfigError, DatastreamWarning, QueueTimeoutError, SampleError, TrainingError
+from datastream.errors import ConfigError, DatastreamWarning, QueueError, QueueTimeoutError, SampleError, TrainingError
 from datastream.sample.samples import Samples, SampleSequence
 from datastream.stream.parallel import Parallel
 from datastream.stream.step import Step
@@ -20,18 +21,27 @@ from datastream.train.feeds import Feed
 from datastream.train.modules.lora import configured_ref
 from datastream.train.ranks import Ranks
 from datastream.train.run.folder import RunFolder
+from datastream.train.run.sampler_gap import SamplerGapWatch
 from datastream.train.saving.weights import numbers_in
 from datastream.train.steps import steps_of, stream_for
 from datastream.train.trainer import Role, Trainer
 from datastream.train.updates import Updates
 from datastream.wire import Client, QueueStep
+from datastream.wire.calls import checked_mix, tenant_of
 from datastream.wire.joining import concatenated, without_unset
-from datastream.wire.protocol import StepChangedError
+from datastream.wire.protocol import DEFAULT_SOURCE, StepChangedError
 
-_LOGGED = "waiting_rollouts received_per_second served_per_second mean_staleness max_staleness"
-_LOGGED += " stale_groups set_aside_groups"
+_LOGGED_BY_SOURCE = ("waiting_rollouts", "assembling_rollouts", "received_per_second", "stale_groups")
+_LOGGED = (
+    *_LOGGED_BY_SOURCE,
+    "served_per_second",
+    "mean_staleness",
+    "max_staleness",
+    "set_aside_groups",
+    "timed_out_rollouts",
+)
 _MOST_TRIES = 100
-_LONGEST_CONNECTING = 60.0
+_LONGEST_CONNECTING, _LONGEST_FAREWELL = 60.0, 5.0
 # Between two waits, the ranks hear of each other and of a signal to stop.
 _LONGEST_WAIT = 2.0
 
@@ -46,10 +56,22 @@ class QueueFeed(Feed):
             raise ConfigError("a queue has no end, and so no epochs. Give the length of the run with --steps.")
         if config.max_length is not None:
             raise ConfigError("max_length does not apply to a queue. Limit the length where rollouts are sampled.")
+        if isinstance(config.mix, tuple) or config.mix_by != "samples":
+            raise ConfigError(
+                "a queue's mix names its sources and counts rollouts, as in --mix code=0.3 --mix math=0.7."
+            )
+        if config.refill and config.critic:
+            raise ConfigError(
+                "with a critic, equal rewards still give advantages, so refill would waste them. Leave it out."
+            )
+        self._mix = checked_mix(config.mix)
         self._url, self._config, self._updates, self._folder, self._ranks = url, config, updates, folder, ranks
         self._adapter = configured_ref(config.lora) if config.lora and config.lora.name else None
         self._length, self._next = config.steps, 0
         self._tries, self._waited = 0, 0.0
+        self._last_updated: int | None = None
+        """The newest published version when this process last changed the weights."""
+        self._has_first_weights = True
         with Client(url, tls_root=config.tls_root, reconnect=min(config.queue_timeout, _LONGEST_CONNECTING)) as client:
             client.counters(adapter=self._adapter)  # fails now if the queue is out of reach
 
@@ -58,18 +80,35 @@ class QueueFeed(Feed):
 
     def prepare(self, trainer: Trainer, models: Mapping[Role, Any], tokenizer: Any) -> None:
         self._trainer, self._models, self._tokenizer = trainer, models, tokenizer
+        self._gaps = SamplerGapWatch(self._config, trainer, self._ranks)
 
     def describe(self) -> Iterator[str]:
         yield f"layout: {self._config.layout}, for each step"
+        if self._mix:
+            total = sum(self._mix.values())
+            yield "mix: " + ", ".join(f"{name} {share / total:.1%}" for name, share in self._mix.items())
 
     def start(self, check_stop: Callable[[], None]) -> None:
         """Take the queue for this run."""
         self._check_stop = check_stop
-        config, run = self._config, self._ranks.broadcast(self._folder.name_for_queue(self._config))
-        self._client = Client(self._url, tls_root=config.tls_root, reconnect=config.queue_timeout, run=run)
+        config, self._run = self._config, self._ranks.broadcast(self._folder.name_for_queue(self._config))
+        self._client = Client(self._url, tls_root=config.tls_root, reconnect=config.queue_timeout, run=self._run)
+        status: dict[str, Any] = {}
         with self._ranks.together():
             if self._ranks.is_first:
                 self._client.claim(adapter=self._adapter, old_rollouts=config.old_rollouts)
+                (status,) = (queue for queue in self._client.status() if queue["adapter"] == tenant_of(self._adapter))
+        status = self._ranks.broadcast(status)
+        self._set_aside_groups = status["set_aside_groups"]
+        self._follow(status)
+
+    def _follow(self, status: dict[str, Any]) -> None:
+        """Keep the weights that the server's limit lets workers use, and tell of groups that were set aside."""
+        limit = status["max_staleness_allowed"]
+        self.versions_in_use = 0 if limit is None else limit + 2  # a version is published before its step is asked for
+        if status["set_aside_groups"] > self._set_aside_groups:
+            warnings.warn(f"{status['last_set_aside'].rstrip('.')}. Set aside.", DatastreamWarning, stacklevel=2)
+        self._set_aside_groups = status["set_aside_groups"]
 
     def __iter__(self) -> Iterator[tuple[Step, dict[str, Any]]]:
         while self._next < self._length:
@@ -77,19 +116,46 @@ class QueueFeed(Feed):
             try:
                 self._step = step = self._open()
                 share = self._checked(step)
+                self._waited += time.perf_counter() - started
+                if share is None:
+                    continue
+                facts = self._metrics(step) | self._sampler_gap(step)
             except StepChangedError:  # the server has started on a new folder since
-                share = None
-            self._waited += time.perf_counter() - started
-            if share is not None:
-                facts = {f"queue/{name}": step.status[name] for name in _LOGGED.split()}
-                facts["queue/wait_seconds"] = round(self._waited, 3)
-                taken = self._next = self._next + 1
-                yield share, step.reward_measures(self._config.reward_key) | facts
-                if self._next == taken:
-                    self._tries, self._waited = 0, 0.0
+                continue
+            taken = self._next = self._next + 1
+            yield share, facts
+            if self._next == taken:
+                self._tries, self._waited = 0, 0.0
+
+    def _metrics(self, step: QueueStep) -> dict[str, Any]:
+        metrics = {f"queue/{name}": step.status[name] for name in _LOGGED}
+        if list(step.status["sources"]) != [DEFAULT_SOURCE]:
+            for source, counts in step.status["sources"].items():
+                metrics |= {f"queue/source/{source}/{name}": counts[name] for name in _LOGGED_BY_SOURCE}
+        return step.reward_measures(self._config.reward_key) | metrics | {"queue/wait_seconds": round(self._waited, 3)}
+
+    def _sampler_gap(self, step: QueueStep) -> dict[str, float]:
+        objective = self._updates.objective_for(step)
+        if self._version == self._last_updated or not (
+            objective.kind == "policy" or objective.reads("rollout_log_probs")
+        ):
+            return {}
+        # Until the first update, whatever has been sampled for this run comes from the weights that it has.
+        versions = [None, *range(self._version + 1)] if self._has_first_weights else [self._version]
+        return self._gaps.measure(self._next, step, step.sampled_by(versions))
+
+    def trained(self, step: Step) -> None:
+        if not step.skip:
+            self._last_updated, self._has_first_weights = self._version, False
+        if self._config.critic:
+            with self._ranks.together():
+                if self._ranks.is_first:
+                    with suppress(StepChangedError):  # a new queue has no such step to show
+                        self._step.record_advantages(step.samples.take(np.argsort(step.indices)))
 
     def _open(self) -> QueueStep:
         config, deadline, opening = self._config, time.monotonic() + self._config.queue_timeout, None
+        self._version = self._ranks.broadcast(numbers_in(self._folder.weights)[-1:])[0]
         while opening is None:
             with self._ranks.together():
                 self._check_stop()
@@ -99,15 +165,21 @@ class QueueFeed(Feed):
                         opening = self._client.open_step(
                             self._next,
                             batch_size=config.batch_size,
-                            policy_version=numbers_in(self._folder.weights)[-1],
+                            policy_version=self._version,
                             adapter=self._adapter,
                             timeout=min(left, _LONGEST_WAIT),
                             skip_oversized=config.bad_rollouts == "skip",
+                            refill=config.refill,
+                            mix=self._mix,
+                            advantages=self._updates.makes_advantages(Samples()),
+                            normalize=config.normalize_advantages,
+                            reward_key=config.reward_key,
                         )
                 except QueueTimeoutError:
                     if left <= _LONGEST_WAIT:
                         raise
             opening = self._ranks.broadcast(opening)
+        self._follow(opening.status)
         return self._client.attach(opening)
 
     def _checked(self, opened: QueueStep) -> Step | None:
@@ -215,7 +287,6 @@ class QueueFeed(Feed):
                 if self._tries >= _MOST_TRIES:
                     raise SampleError(f"{problem} It has had bad groups {self._tries} times. Check the workers.")
                 step.set_aside(list(faults), problem)
-                warnings.warn(f"{problem} Set aside.", DatastreamWarning, stacklevel=2)
 
     def position(self) -> dict[str, Any]:
         return {"queue_step": self._next}
@@ -224,7 +295,21 @@ class QueueFeed(Feed):
         if "queue_step" not in position:
             raise ConfigError("the checkpoint is of a run on a dataset, but the data is now a queue.")
         self._next = position["queue_step"]
+        self._has_first_weights = self._next == 0
 
     def release(self, steps: int) -> None:
         """Let the queue forget the first `steps` steps, which no restore will ask for."""
         self._client.release(steps - 1, adapter=self._adapter)
+
+    def finish(self) -> None:
+        """Tell the workers. The model is yet to be saved, so a server that is gone must not stop the run."""
+        if self._ranks.is_first:
+            with Client(
+                self._url, tls_root=self._config.tls_root, reconnect=_LONGEST_FAREWELL, run=self._run
+            ) as client:
+                try:
+                    client.finish(adapter=self._adapter)
+                except QueueError as error:
+                    warnings.warn(
+                        f"the workers were not told that the run has ended: {error}", DatastreamWarning, stacklevel=2
+                    )

@@ -32,7 +32,8 @@ _CACHE_BYTES, _CACHE_STEPS = 64 << 20, 64
 class JoinedStep:
     """A step in memory, for all the ranks that ask for it."""
 
-    def __init__(self, samples: Samples) -> None:
+    def __init__(self, samples: Samples, rows: GroupRows) -> None:
+        self.rows = rows
         self._samples, self.size, self.bytes = samples, len(samples), samples.table.get_total_buffer_size()
         self._one_builder = threading.Lock()
 
@@ -120,7 +121,7 @@ class Replies:
                 samples = read_samples(rows, lambda number: self._read(held.files[number]))
                 if held.formed.advantages:
                     samples = with_group_advantages(samples, rows, held.formed.advantages)
-                self._steps[held.formed.id] = JoinedStep(samples)
+                self._steps[held.formed.id] = JoinedStep(samples, rows)
             return self._steps[held.formed.id]
 
     def _is_cache_full(self) -> bool:

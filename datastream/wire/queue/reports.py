@@ -5,14 +5,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from datastream.rollout.groups import Outcomes
 from datastream.wire.protocol import DEFAULT_SOURCE, StepReport
-from datastream.wire.queue.reading import HeldStep
+from datastream.wire.queue.reading import GroupRows, HeldStep
 from datastream.wire.queue.records import Fate, FateCount, Group, Lane, Staleness
 from datastream.wire.queue.state import QueueLimits, QueueState
 from datastream.wire.queue.tables import QueueTables
 
+_ROWS_OF_A_VERSION = 64
 _FATES: dict[str, tuple[Fate, ...]] = {
     "assembling": ("assembling",),
     "waiting": ("waiting",),
@@ -58,21 +60,34 @@ def status(state: QueueState, limits: QueueLimits, lane: Lane, staleness: Stalen
     }
 
 
-def step_report(state: QueueState, limits: QueueLimits, tables: QueueTables, held: HeldStep) -> StepReport:
+def step_report(
+    state: QueueState, limits: QueueLimits, tables: QueueTables, held: HeldStep, rows: GroupRows
+) -> StepReport:
     """Return the rewards of a step from before any group was passed over, and those of the evaluations since."""
-    step = held.formed
-    report = StepReport(step.id, status(state, limits, tables.lane(step.tenant), step.staleness), {}, {})
+    step, lane = held.formed, tables.lane(held.formed.tenant)
+    report = StepReport(step.id, status(state, limits, lane, step.staleness), {}, {}, _rows_by_version(rows, lane))
     passed_over = tables.logged_groups(step, "passed_over")
+    left_out = {group.number for group in passed_over}
     for prefix, groups in _by_source("", [*held.groups, *passed_over]).items():
         report.outcomes[prefix] = _outcomes(groups)
-        numbers = {group.number for group in groups}
-        trained = [group for group in held.groups if group.number in numbers]
+        trained = [group for group in groups if group.number not in left_out]
         if prefix:
             report.numbers[f"{prefix}share"] = _rollouts(trained) / _rollouts(held.groups)
         if step.refill:
             report.numbers[f"{prefix}passed_over_fraction"] = 1 - len(trained) / len(groups)
     _add_evaluations(report, tables.logged_groups(step, "evaluation"))
     return report
+
+
+def _rows_by_version(rows: GroupRows, lane: Lane) -> dict[int, list[int]]:
+    """Return the first rows of each version. Those of an earlier run, or of several versions, are left out."""
+    ranges = np.array([member.versions or (-1, -1) for member in rows.members], np.int64)[rows.member]
+    is_own = np.array([group.number >= lane.first_own_group for group in rows.groups])[rows.group]
+    places = np.flatnonzero(is_own & (ranges[:, 0] == ranges[:, 1]))
+    versions = ranges[places, 0]
+    return {
+        version: places[versions == version][:_ROWS_OF_A_VERSION].tolist() for version in np.unique(versions).tolist()
+    }
 
 
 def _add_evaluations(report: StepReport, groups: list[Group]) -> None:
