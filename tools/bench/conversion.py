@@ -89,6 +89,15 @@ def row(what, ours, other, ratios):
     }
 
 
+def folder_bytes(folder):
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def bytes_without_records(path, out, tokenizer):
+    convert_dataset(path, out, tokenizer=tokenizer, mode="overwrite", records=False)
+    return folder_bytes(out)
+
+
 def clocks():
     """Return the time, and the CPU time of this process and of its children that have ended."""
     return time.perf_counter(), sum(os.times()[:4])
@@ -113,6 +122,11 @@ def speeds(scratch, kind, chats, rounds):
     for sample, theirs in zip(open_dataset(scratch / "ours"), results["datasets.map"], strict=True):
         prompt = [0] * (len(sample.tokens) - sample.response_length)
         assert theirs == {"input_ids": sample.tokens.tolist(), "assistant_masks": prompt + sample.loss_mask.tolist()}
+    kept = folder_bytes(scratch / "ours") - bytes_without_records(path, scratch / "bare", tokenizer)
+    tokens = results["datastream"].tokens
+    yield row(
+        f"{kind}: bytes of records for each token", f"{kept / 1e6:.1f} MB", f"{tokens / 1e6:.1f} Mtok", [kept / tokens]
+    )
     mine = times.pop("datastream")
     for name, others in times.items():
         for clock, what in enumerate(["speed", "speed by CPU time"] if name == "datasets.map" else ["speed"]):

@@ -56,8 +56,7 @@ _FUNCTIONS: tuple[Callable[[Fields, str, set[str]], list[Fields] | None], ...] =
 
 
 def rewrite_record(fields: Fields, unused: set[str]) -> None:
-    is_only_messages = len(fields) == 1 and isinstance(fields.get("messages"), list)  # as most records are
-    for rewrite in (bedrock.rewrite_pair,) if is_only_messages else _RECORDS:
+    for rewrite in _RECORDS:
         rewrite(fields, unused)
 
 

@@ -43,7 +43,7 @@ from datastream.convert.read.shapes.completions import (
     read_rejected_response,
     read_single,
 )
-from datastream.convert.read.shapes.conversations import FINISH_REASONS, holds_messages, read_messages
+from datastream.convert.read.shapes.conversations import FINISH_REASONS, holds_messages, is_plain_chat, read_messages
 from datastream.convert.read.shapes.nearest import advice
 from datastream.convert.read.shapes.trees import read_tree
 from datastream.errors import ConvertError
@@ -117,6 +117,8 @@ def take_content(fields: Fields, unused: set[str], kept: Collection[str] = ()) -
 
     `kept` names the fields that the user keeps as metadata, and so has said play no part.
     """
+    if len(fields) == 1 and is_plain_chat(fields.get("messages")):  # as most records are
+        return Chat([Answer(read_messages(fields.pop("messages"), "messages", unused))], None, {})
     given = dict(fields)
     content = _take_known(fields, unused, kept)
     if content is None:

@@ -56,6 +56,16 @@ def holds_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(map(is_message, value))
 
 
+def _is_plain(item: Any) -> bool:
+    """Nearly all messages are only a role and a text, and need none of the slow checks."""
+    is_text = type(item) is dict and len(item) == 2 and type(item.get("content")) is str
+    return is_text and item.get("role") in ("user", "assistant", "system") and "</img>" not in item["content"]
+
+
+def is_plain_chat(value: Any) -> bool:
+    return type(value) is list and all(map(_is_plain, value)) and bool(value) and value[-1]["role"] == "assistant"
+
+
 def read_messages(value: Any, name: str, unused: set[str]) -> list[Message]:
     """Read a list of messages, and add to `unused` the names of their fields that play no part."""
     values = as_list(value, name)
@@ -65,9 +75,7 @@ def read_messages(value: Any, name: str, unused: set[str]) -> list[Message]:
     conversation_ids: dict[str, Any] = {}
     was_rewritten = was_piece = any_rewritten = False
     for place, item in enumerate(values):
-        # Nearly all messages are this plain, and need none of the slow checks below.
-        is_plain = type(item) is dict and len(item) == 2 and type(item.get("content")) is str
-        if is_plain and item.get("role") in ("user", "assistant", "system") and not (was_rewritten or was_piece):
+        if _is_plain(item) and not (was_rewritten or was_piece):
             messages.append(said(item["role"], item["content"]))
             continue
         where = f"{name}[{place}]"
