@@ -14,14 +14,17 @@ from datastream.model.probe import in_mode
 from datastream.model.step import StepRunner
 from datastream.sample.channel import BUILT_IN, LOSS_MASK, LOSS_WEIGHTS, Channel
 from datastream.sample.chunk import Chunk, Column
+from datastream.sample.origin import Scorer
 from datastream.sample.samples import SameRows, Samples, SampleSequence, with_column
 from datastream.sample.targets import chunk_targets
 from datastream.stream.parallel import world
 from datastream.train import validate
 from datastream.train.config import TrainConfig
-from datastream.train.modules.models import checked_device, load_model, tokenizer_of
+from datastream.train.modules.lora import Adapters
+from datastream.train.modules.models import checked_device, full_name, load_model, tokenizer_of
 from datastream.train.modules.network import Network
 from datastream.train.ranks import Ranks
+from datastream.train.saving.fingerprints import model_digest
 from datastream.train.steps import CROSS_ENTROPY, per_response_token
 
 _SAMPLES_AT_A_TIME = 256
@@ -69,6 +72,10 @@ class Scored(SameRows):
                     "Choose another name, or score the data without it."
                 )
         super().__init__(data, added)
+        if added:
+            model = network.parts.model
+            scorer = Scorer(full_name(model.name_or_path), model_digest(Adapters(model)), config.temperature)
+            self.scorers = self.scorers | {channel.name: (scorer,) for channel in added}
         self._added, self._network, self._config, self._on_progress = added, network, config, on_progress
         self.loss_sum, self.targets = 0.0, 0
 

@@ -27,11 +27,12 @@ from datastream.stream.step import Step
 from datastream.train.config import CriticConfig, LoraConfig, LossConfig, OptimizerConfig, TrainConfig
 from datastream.train.learner import Learner
 from datastream.train.modules.lora import Adapters, configured_ref
-from datastream.train.modules.models import checked_device
+from datastream.train.modules.models import checked_device, full_name
 from datastream.train.modules.network import Critic, Network
 from datastream.train.modules.placement import ModelPlacer
 from datastream.train.ranks import Ranks
 from datastream.train.saving.chat import with_template_of
+from datastream.train.saving.fingerprints import is_same_model, model_digest
 from datastream.train.saving.saver import Saver
 from datastream.train.steps import CROSS_ENTROPY, BatchesOrSamples, per_response_token, step_of
 
@@ -93,9 +94,39 @@ class Trainer:
             objective = value.critic_objective(critic.clip, self._objective.reduction)
             self._learners[role] = Learner(network, objective, critic.optimizer or config.optimizer, self._ranks, None)
         elif role is Role.ACTOR and any(parameter.requires_grad for parameter in network.parameters()):
-            self._learners[_label(role, ref.name if ref else None)] = Learner(
-                network, self._objective, config.optimizer, self._ranks, ref
-            )
+            self._add_actor_learner(self._objective, config.optimizer, ref)
+
+    def _add_actor_learner(self, objective: Objective, optimizer: OptimizerConfig, ref: AdapterRef | None) -> None:
+        name = ref.name if ref else None
+        label = _label(Role.ACTOR, name)
+        self._learners[label] = Learner(self._networks[Role.ACTOR], objective, optimizer, self._ranks, ref)
+        if self._reads_stored_reference(objective):
+            saved_adapter = name if name in self._adapters.starts else None  # a new one changes nothing yet
+            self._saver.first_models[label] = model_digest(self._adapters, saved_adapter)
+
+    def _reads_stored_reference(self, objective: Objective) -> bool:
+        return objective.reads(REFERENCE) and Role.REFERENCE not in self._models
+
+    def check_stored_reference(self, samples: SampleSequence, adapter: AdapterRef | str | None = None) -> None:
+        """Refuse `ref_log_probs` that the loss would read, if they are known to be of another model than the reference.
+
+        That is the one that `config.reference` names, or else the actor as the run found it. `update` checks this too.
+        """
+        label = _label(Role.ACTOR, self._activate(Role.ACTOR, adapter))
+        if label not in self._learners or not self._reads_stored_reference(self._learners[label].objective):
+            return
+        named = self.config.reference
+        for scorer in samples.scorers.get(REFERENCE, ()):
+            if named is None:
+                fits = is_same_model(scorer.model_sha256, self._saver.first_models[label])
+            else:
+                fits = full_name(named) == scorer.model
+            if not fits:
+                raise ConfigError(
+                    f"the data's {REFERENCE} are those of {scorer.model}, which is not "
+                    f"{named or 'the model that this run starts from'}. Score the data again, or name that model with "
+                    "--reference (TrainConfig.reference in Python)."
+                )
 
     def backend(self, role: Role = Role.ACTOR) -> tuple[str, str]:
         """Return the name of a role's attention backend, and why it is that one."""
@@ -115,17 +146,17 @@ class Trainer:
         optimizer: OptimizerConfig | None = None,
     ) -> None:
         """Give the actor a new LoRA adapter, and freeze the rest. It replaces one that has its name or its slot."""
-        network, ref = self._network(Role.ACTOR), AdapterRef(adapter) if isinstance(adapter, str) else adapter
+        self._network(Role.ACTOR)
+        ref = AdapterRef(adapter) if isinstance(adapter, str) else adapter
         if self.config.strategy == "fsdp":
             raise ConfigError("an adapter cannot be added to a sharded model. Set config.lora, or use strategy 'ddp'.")
-        own_loss = Objective.of(loss, self.config.loss)
-        if Role.ACTOR in self._learners and self._learners[Role.ACTOR].step:
+        objective = self._objective if loss is None else Objective.of(loss, self.config.loss)
+        for name in self._adapters.add(ref, lora or self.config.lora or LoraConfig(), self.config.seed):
+            del self._learners[_label(Role.ACTOR, name)]
+        of_all_weights = self._learners.pop(Role.ACTOR, None)
+        if of_all_weights is not None and of_all_weights.step:
             self._adapters.is_base_trained = True
-        for name in (None, *self._adapters.add(ref, lora or self.config.lora or LoraConfig(), self.config.seed)):
-            self._learners.pop(_label(Role.ACTOR, name), None)
-        self._learners[_label(Role.ACTOR, ref.name)] = Learner(
-            network, self._objective if loss is None else own_loss, optimizer or self.config.optimizer, self._ranks, ref
-        )
+        self._add_actor_learner(objective, optimizer or self.config.optimizer, ref)
 
     def remove_adapter(self, adapter: AdapterRef | str) -> None:
         """Take an adapter off the actor, and free its weights and its optimizer's state."""
@@ -150,21 +181,23 @@ class Trainer:
         """
         network, role = self._network(role), _as_role(role)
         learner = self._learner(role, self._activate(role, adapter))
-        step = self._step(batches, learner.objective, filters=learner.objective.filters)
+        step = self._step(batches, learner.objective, adapter, filters=learner.objective.filters)
         runner = self._runner(role, learner.objective, temperature, learner)
         with in_mode(network.parts.model, training=True):
             metrics = learner.update(runner, step, self.config.steps)
+        if step.builder is not None:
+            self._note_images(step.builder.source.samples)
         return metrics | {"tokens_computed": self._tokens_computed(step, network)}
 
     def measure(self, steps: Iterable[BatchesOrSamples], adapter: AdapterRef | str | None = None) -> dict[str, float]:
         """Return the actor's own loss and that loss's measures over some steps, without an update or dropout."""
         learner = self._learner(Role.ACTOR, self._activate(Role.ACTOR, adapter))
-        return self._measure(steps, self._runner(Role.ACTOR, learner.objective, None, learner))
+        return self._measure(steps, self._runner(Role.ACTOR, learner.objective, None, learner), adapter)
 
     def evaluate(self, steps: Iterable[BatchesOrSamples], adapter: AdapterRef | str | None = None) -> float:
         """Return the actor's weighted cross-entropy for each target of a stream's steps."""
         self._activate(Role.ACTOR, adapter)
-        return self._measure(steps, self._runner(Role.ACTOR, CROSS_ENTROPY, 1.0))["loss"]
+        return self._measure(steps, self._runner(Role.ACTOR, CROSS_ENTROPY, 1.0), adapter)["loss"]
 
     def per_token_logps(
         self,
@@ -177,9 +210,10 @@ class Trainer:
         """Return each sample's float32 log-probs at its response tokens, masked or not, on the CPU and in order."""
         if self._network(role) is self._networks.get(Role.CRITIC):
             raise ConfigError("the critic has a value head, and so no log-probs. Use per_token_values.")
-        is_shared = self._network(role) is self._networks.get(Role.ACTOR)
-        if role == Role.ACTOR or not is_shared or adapter is not None:
-            self._activate(Role.ACTOR if is_shared else _as_role(role), adapter)
+        if self._network(role) is not self._networks.get(Role.ACTOR):
+            self._activate(_as_role(role), adapter)
+        elif role == Role.ACTOR or adapter is not None or self._adapters.starts:  # else all have the same reference
+            self._activate(Role.ACTOR, adapter)
         return self._per_token(_as_role(role), samples, temperature)
 
     def per_token_values(self, samples: Iterable[Sample]) -> list[Tensor]:
@@ -212,10 +246,13 @@ class Trainer:
 
         Args:
             tokenizer: Is saved too, and the model is set to stop where its chat template ends an answer.
-            data: The training data. The saved tokenizer gets the chat template that this was converted with.
+            data: The training data. The saved tokenizer gets the chat template that this was converted with, and the
+                saved processor its size of images.
             allow_changes: Saves the model although that template is not known.
         """
         name = self._activate(Role.ACTOR, adapter)
+        if data is not None:
+            self._note_images(data)
         self._saver.save_model(Path(folder), name, with_template_of(data, tokenizer, allow_changes))
 
     def publish(
@@ -239,6 +276,9 @@ class Trainer:
     def can_share(self) -> bool:
         """Whether all of its models compute a tree's shared prefixes once."""
         return all(network.scorer.runner.can_share for network in self._networks.values())
+
+    def _note_images(self, samples: SampleSequence) -> None:
+        self._saver.image_settings = samples.image_processor or self._saver.image_settings
 
     def _learner(self, role: Role, adapter: str | None) -> Learner:
         learner = self._learners.get(_label(role, adapter))
@@ -264,9 +304,14 @@ class Trainer:
         self._adapters.activate(ref.name)
         return ref.name
 
-    def _step(self, given: BatchesOrSamples, objective: Objective, *, filters: bool) -> Step:
+    def _step(
+        self, given: BatchesOrSamples, objective: Objective, adapter: AdapterRef | str | None, *, filters: bool
+    ) -> Step:
         with self._ranks.together():
-            return step_of(given, self.config, objective, self.can_share, self._ranks, filters=filters)
+            step = step_of(given, self.config, objective, self.can_share, self._ranks, filters=filters)
+            if self._reads_stored_reference(objective) and step.builder is not None:
+                self.check_stored_reference(step.builder.source.samples, adapter)
+        return step
 
     def _runner(
         self, role: Role, objective: Objective, temperature: float | None, learner: Learner | None = None
@@ -300,9 +345,11 @@ class Trainer:
             log_probs: Tensor = network(batch.to(network.device), temperature)
         return log_probs
 
-    def _measure(self, steps: Iterable[BatchesOrSamples], runner: StepRunner) -> dict[str, float]:
+    def _measure(
+        self, steps: Iterable[BatchesOrSamples], runner: StepRunner, adapter: AdapterRef | str | None
+    ) -> dict[str, float]:
         with self._frozen(Role.ACTOR):
-            return runner.measure(self._step(step, runner.objective, filters=False) for step in steps)
+            return runner.measure(self._step(step, runner.objective, adapter, filters=False) for step in steps)
 
     def _per_token(self, role: Role, samples: Iterable[Sample], temperature: float | None) -> list[Tensor]:
         runner = self._runner(role, CROSS_ENTROPY, temperature)

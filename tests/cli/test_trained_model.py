@@ -1,6 +1,7 @@
 """What `datastream train` leaves is ready to use."""
 
 import json
+import math
 import time
 from pathlib import Path
 
@@ -10,17 +11,18 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from datastream import open_dataset, write_dataset
+from datastream import DataStream, Sample, open_dataset, write_dataset
+from datastream.convert import convert_dataset
 from datastream.errors import ConfigError, DatastreamWarning
 from datastream.sample.origin import Origin
-from datastream.train import LoraConfig, OptimizerConfig, Role, latest_weights
+from datastream.train import LoraConfig, LossConfig, OptimizerConfig, Role, latest_weights
 from datastream.train.modules.models import load_model
 from datastream.train.saving.chat import stop_tokens, with_template_of
 from tests.cli.test_train import assert_ok, assert_refused, metrics_of
 from tests.convert.helpers import byte_tokenizer, real_template
 from tests.models import new_model
 from tests.oracle import assert_close, plain_loss
-from tests.train.plain import ROLLOUTS, fresh, log_probs_of, trainer_of, weights_of
+from tests.train.plain import ROLLOUTS, fresh, log_probs_of, other_model, trainer_of, weights_of, without
 
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role[0] }}{{ m.content }}<|end|>{% endfor %}"
@@ -32,7 +34,7 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"
 @pytest.fixture(autouse=True)
 def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_dataset("rollouts", ROLLOUTS)
+    write_dataset("rollouts", [without(sample, "advantages") for sample in ROLLOUTS])
 
 
 @pytest.fixture
@@ -64,6 +66,19 @@ def test_the_saved_tokenizer_prints_the_end_token_that_the_data_has(run, base):
     saved = with_template_of(data := open_dataset("other"), base)
     assert saved.apply_chat_template(CHAT)["input_ids"] == data[0].tokens.tolist()
     assert (base.chat_template, base.eos_token) == (None, "</s>")
+
+
+@pytest.mark.parametrize("start", ["", "\n", "  {% if true %}{% endif %}"])
+def test_the_saved_template_has_the_variables_that_the_data_was_converted_with(run, base, start):
+    variables = {"enable_thinking": False, "style": {"note": 'It\'s "%}" }}\n\\é', "level": None}}
+    printed = "{{ style.note if style }}{% if enable_thinking is not false %}Think.{% endif %}"
+    options = {"tokenizer": "base", "chat_template": start + printed + TEMPLATE, "template_variables": variables}
+    convert_dataset([{"messages": CHAT}], "other", workers=1, **options)
+    data = open_dataset("other")
+    trainer_of(load_model("base")).save_model("model", tokenizer=base, data=data)
+    saved = AutoTokenizer.from_pretrained("model")
+    assert saved.apply_chat_template(CHAT)["input_ids"] == data[0].tokens.tolist()
+    assert "Think." in saved.apply_chat_template(CHAT, tokenize=False, enable_thinking=True)
 
 
 def test_a_dataset_that_has_only_its_templates_hash_gets_the_template_or_is_refused(base):
@@ -103,6 +118,49 @@ def test_save_dtype_applies_to_the_model_and_to_published_weights(run, options):
         assert {weight.dtype for path in files for weight in load_file(path).values()} == {dtype}
         assert AutoModelForCausalLM.from_pretrained(f"{out}/model").dtype == dtype
     assert_close(weights_of(load_model("run/model")), weights_of(load_model("full/model")), 1e-2)
+
+
+@pytest.fixture
+def pairs():
+    """Two pairs, and the folders `a` and `b` with a model each."""
+    fresh().save_pretrained("a")
+    other_model().save_pretrained("b")
+    samples = [Sample([1, 2, 3 + r, g], 2, reward=r, group_id=str(g)) for g in (5, 6) for r in (1, 0)]
+    return write_dataset("pairs", samples)
+
+
+def dpo_trainer(model, **settings):
+    return trainer_of(model, loss=LossConfig(name="dpo"), optimizer=OptimizerConfig(lr=0.01), **settings)
+
+
+def test_stored_log_probs_are_the_reference_only_of_their_own_model(run, pairs):
+    assert_ok(run("score", "pairs", "--model", "a", "--out", "scored", "--channel", "ref_log_probs"))
+    scored, refused = open_dataset("scored"), r"are those of .*/a, which is not the model that this run starts from"
+    for step in (scored, list(scored), DataStream(scored, 2, keep_groups=True)[0]):
+        with pytest.raises(ConfigError, match=refused):
+            dpo_trainer(model := other_model()).update(Role.ACTOR, step)
+        assert weights_of(model).equal(weights_of(other_model()))
+    with pytest.raises(ConfigError, match="which is not b"):
+        dpo_trainer(fresh(), reference="b").measure([scored])
+    assert dpo_trainer(other_model(), reference="a").update(Role.ACTOR, scored)["margin"] != 0
+    for lora in (LoraConfig(rank=2), None):
+        trainer = dpo_trainer(fresh(), lora=lora)
+        assert trainer.update(Role.ACTOR, scored)["loss"] == pytest.approx(math.log(2))
+    trainer.save_checkpoint("saved")
+    (resumed := dpo_trainer(other_model())).load_checkpoint("saved")
+    assert resumed.update(Role.ACTOR, scored)["loss"] == trainer.update(Role.ACTOR, scored)["loss"]
+
+
+def test_a_run_from_a_saved_adapter_has_that_adapter_in_its_reference_whether_stored_or_live(run, pairs):
+    assert_ok(run("train", "rollouts", "--model", "a", "--out", "sft", "--lora-rank", 2, "--lr", 0.1))
+    for model, out in (("a", "by_base"), ("sft/model", "by_merged")):
+        assert_ok(run("score", "pairs", "--model", model, "--out", out, "--channel", "ref_log_probs"))
+    options = ["--model", "a", "--lora-from", "sft", "--loss", "dpo"]
+    assert_refused(run("train", "by_base", *options, "--out", "refused"), "are those of")
+    for data in ("pairs", "by_merged"):
+        assert_ok(run("train", data, *options, "--out", f"{data}_run"))
+        first = json.loads(Path(f"{data}_run/metrics.jsonl").read_text().splitlines()[0])
+        assert first["loss"] == pytest.approx(math.log(2), abs=1e-5)
 
 
 def test_a_weight_that_float16_cannot_hold_is_refused():

@@ -1,11 +1,14 @@
+import copy
 import dataclasses
+import itertools
 
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from datastream import AdapterRef
+from datastream import AdapterRef, Sample
 from datastream.errors import ConfigError, DatastreamError, DatastreamWarning, SampleError
 from datastream.train import (
     CheckpointingConfig,
@@ -123,11 +126,15 @@ def test_adapters_take_turns_on_two_ranks_as_on_one():
     ("saved", "loading", "message"),
     [([MATH, CODE], [MATH], "has actor/code.v2, which this trainer lacks"), ([MATH], [MATH, CODE], "lacks actor/code")],
 )
-def test_a_checkpoint_loads_with_one_adapter_more_or_one_fewer(tmp_path, saved, loading, message):
+def test_a_checkpoint_loads_with_one_adapter_more_and_if_allowed_with_one_fewer(tmp_path, saved, loading, message):
     trained(saved, steps=2)[0].save_checkpoint(tmp_path / "saved")
     trainer, _ = trained(loading, steps=0)
+    loses_one = len(loading) < len(saved)
+    if loses_one:
+        with pytest.raises(ConfigError, match=message):
+            trainer.load_checkpoint(tmp_path / "saved")
     with pytest.warns(DatastreamWarning, match=message):
-        trainer.load_checkpoint(tmp_path / "saved")
+        trainer.load_checkpoint(tmp_path / "saved", allow_changes=loses_one)
     for ref in loading:
         trainer.update(Role.ACTOR, SAMPLES[ref], ref)
         assert adapter_weights(trainer, ref).equal(
@@ -145,8 +152,12 @@ def test_each_adapter_counts_its_own_versions_also_after_a_restore(tmp_path):
     trainer.load_checkpoint(tmp_path / "saved")
     versions += [trainer.publish(tmp_path / "new" / ref.name, ref) for ref in (CODE, MATH)]
     assert versions == [1, 1, 2, 3, 2, 3, 4]
-    with pytest.warns(DatastreamWarning, match="Give each its own folder"):
+    with pytest.raises(ConfigError, match=r"has the weights of actor/math.*Give each its own folder"):
         trainer.publish(tmp_path / "new" / MATH.name, CODE)
+    trainer.register_adapter(dataclasses.replace(MATH, registration_id="r9"))
+    with pytest.raises(ConfigError, match="has the weights of the registration 'r1'"):
+        trainer.publish(tmp_path / "new" / MATH.name, "math")
+    assert latest_weights(tmp_path / "new" / MATH.name)[0] == 4
 
 
 def test_the_base_model_is_the_reference_of_its_adapter():
@@ -238,6 +249,128 @@ def test_training_goes_on_from_a_saved_adapter(tmp_path, kind):
     assert weights_of(second).equal(weights_of(first))
     plain = gradient(plain_step_loss(first, ROLLOUTS, LossConfig()), [p for p in first.parameters() if p.requires_grad])
     assert trainer.update(Role.ACTOR, ROLLOUTS)["grad_norm"] == pytest.approx(plain.norm().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("refs", [[], [MATH, CODE]])
+def test_an_adapter_that_is_refused_leaves_what_it_would_replace(tmp_path, refs):
+    trainer_of(new_model(hidden_size=32), lora=LoraConfig(rank=2)).save_model(tmp_path / "model")
+    trainers = [trainer_of(fresh(), optimizer=OptimizerConfig(lr=0.01)) for _ in range(2)]
+    for trainer, ref in itertools.product(trainers, refs):
+        trainer.register_adapter(ref, **SETTINGS[ref])
+        trainer.update(Role.ACTOR, SAMPLES[ref], ref)
+    with pytest.raises(ConfigError, match="made for another model"):
+        trainers[0].register_adapter(MATH, LoraConfig(start_from=str(tmp_path)))
+    for ref in 2 * (refs or [None]):
+        assert len({trainer.update(Role.ACTOR, ROLLOUTS, ref)["loss"] for trainer in trainers}) == 1
+
+
+def test_an_adapter_is_not_put_on_the_model_that_it_is_merged_into(tmp_path):
+    trainer_of(fresh(), lora=LoraConfig(rank=2)).save_model(tmp_path / "model")
+    with pytest.raises(ConfigError, match=r"already has the adapter in .* merged in"):
+        trainer_of(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), lora=LoraConfig(start_from=str(tmp_path)))
+
+
+def save_with_peft(folder, model, **settings):
+    """Save an adapter that already changes the model's results, and return the model with it."""
+    torch.manual_seed(1)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **settings))
+    for name, weight in adapted.named_parameters():
+        if "modules_to_save" in name:
+            weight.data += 0.1 * torch.randn_like(weight)
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted
+
+
+def test_the_reference_is_the_model_with_the_adapter_that_the_run_started_from_also_after_a_resume(tmp_path):
+    pair = [Sample([1, 2, 3 + reward, 5], 2, reward=reward, group_id="q") for reward in (1, 0)]
+    found = log_probs_of(save_with_peft(tmp_path / "sft", fresh(), target_modules="all-linear"), pair[0])[2:]
+
+    def new_trainer(reference=None):
+        lora, model = LoraConfig(start_from=str(tmp_path / "sft")), fresh()
+        config = TrainConfig(loss=LossConfig(name="dpo"), lora=lora, optimizer=OptimizerConfig(lr=0.01))
+        return Trainer({Role.ACTOR: model, Role.REFERENCE: reference or model}, config)
+
+    trainer = new_trainer()
+    assert trainer.update(Role.ACTOR, pair)["loss"] == pytest.approx(0.693147, abs=1e-6)
+    trainer.save_checkpoint(tmp_path / "saved")
+    changed = load_file(path := tmp_path / "sft/adapter_model.safetensors")
+    save_file({name: weight * 2 for name, weight in changed.items()}, path)
+    (resumed := new_trainer()).load_checkpoint(tmp_path / "saved")
+    assert resumed.update(Role.ACTOR, pair)["loss"] == trainer.update(Role.ACTOR, pair)["loss"] < 0.69
+    assert_close(resumed.per_token_logps(Role.REFERENCE, pair)[0], found)
+    with pytest.raises(ConfigError, match="the reference was the model with the adapter that the run started from"):
+        new_trainer(fresh()).load_checkpoint(tmp_path / "saved")
+
+
+def test_a_model_that_comes_with_an_adapter_keeps_it_as_the_reference_and_is_refused_as_the_actor(tmp_path):
+    given = save_with_peft(tmp_path, fresh(), target_modules=["q_proj"])
+    trainer = Trainer({Role.ACTOR: fresh(), Role.REFERENCE: given})
+    assert_close(trainer.per_token_logps(Role.REFERENCE, ROLLOUTS[:1])[0], log_probs_of(given, ROLLOUTS[0])[4:])
+    with pytest.raises(ConfigError, match=r"already has peft adapters.*start_from"):
+        Trainer({Role.ACTOR: given, Role.REFERENCE: given})
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("settings", "stays_tied"),
+    [
+        ({"target_modules": ["q_proj", "lm_head"]}, False),
+        ({"target_modules": ["embed_tokens"]}, False),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "norm"]}, False),
+        ({"target_modules": ["q_proj"], "trainable_token_indices": [3, 4]}, True),
+        ({"target_modules": ["q_proj"], "use_dora": True, "use_rslora": True}, True),
+    ],
+)
+def test_any_adapter_on_a_tied_model_is_merged_exactly(tmp_path, settings, stays_tied):
+    base = new_model(tie_word_embeddings=True)
+    save_with_peft(tmp_path / "start", copy.deepcopy(base), **settings)
+    trainer = _trained_with(LoraConfig(start_from=str(tmp_path / "start")), model := copy.deepcopy(base))
+    trainer.save_model(tmp_path / "model")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    assert merged.config.tie_word_embeddings == stays_tied
+    for loaded in (merged, peft.PeftModel.from_pretrained(base, tmp_path / "model/adapter")):
+        assert_close(log_probs_of(loaded, ROLLOUTS[0]), log_probs_of(model, ROLLOUTS[0]))
+
+
+@pytest.mark.parametrize("settings", [{"bias": "all"}, {"layer_replication": [[0, 2], [1, 2]]}])
+def test_a_saved_adapter_that_changes_the_base_model_is_refused(tmp_path, settings):
+    save_with_peft(tmp_path, new_model(attention_bias=True), target_modules=["q_proj"], **settings)
+    with pytest.raises(ConfigError, match="changes the base model itself"):
+        trainer_of(new_model(attention_bias=True), lora=LoraConfig(start_from=str(tmp_path)))
+
+
+_ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 32}
+_NEMOTRON = {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 1, "chunk_size": 8}
+_HYBRIDS = {
+    "falcon_h1": {},
+    "granitemoehybrid": {},
+    "mamba": {},
+    "falcon_mamba": {"state_size": 4},
+    "nemotron_h": _ATTENTION | _NEMOTRON | {"head_dim": 8, "layers_block_type": ["mamba", "attention"]},
+    "jamba": _ATTENTION | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
+}
+
+
+@pytest.mark.parametrize("kind", _HYBRIDS)
+def test_each_layer_that_is_adapted_by_default_in_a_state_space_model_is_trained(kind):
+    trainer = trainer_of(
+        model := new_model(kind, **_HYBRIDS[kind]), lora=LoraConfig(rank=2), optimizer=OptimizerConfig()
+    )
+    trainer.update(Role.ACTOR, ROLLOUTS[:1])
+    moved = {name: bool(weight.any()) for name, weight in model.named_parameters() if ".lora_B." in name}
+    assert any(".in_proj." in name for name in moved)
+    assert [name for name in moved if not moved[name]] == []
+    assert ("dt_proj" if kind == "jamba" else "out_proj") in trainer.describe_adapter().partition("not adapted")[2]
+
+
+def test_an_adapter_that_the_model_goes_around_is_refused_and_a_checkpoint_that_has_one_loads(tmp_path):
+    def jamba(*modules):
+        return trainer_of(new_model("jamba", **_HYBRIDS["jamba"]), lora=LoraConfig(rank=2, modules=modules))
+
+    with pytest.raises(ConfigError, match=r"reads the weight of model\.layers\.0\.mamba\.dt_proj directly"):
+        jamba("in_proj", "dt_proj").update(Role.ACTOR, ROLLOUTS)
+    jamba("in_proj", "dt_proj").save_checkpoint(tmp_path / "saved", {"step": 0})
+    assert jamba("in_proj").load_checkpoint(tmp_path / "saved") == {"step": 0}
 
 
 @pytest.mark.parametrize(

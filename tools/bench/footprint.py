@@ -100,6 +100,10 @@ def micro_batch(work, tokens, number):
     return [Sample(np.arange(tokens) + number, tokens)]
 
 
+def alone(value, parallel):
+    return [value] * parallel.dp_size
+
+
 def counted_peak(config, gpus, tokens, recomputes, lora, work="SFT"):
     """Return the first rank's peak in its second step, when AdamW has its state. A step has two micro-batches."""
     if gpus > 1:
@@ -116,6 +120,8 @@ def counted_peak(config, gpus, tokens, recomputes, lora, work="SFT"):
     with (
         mock.patch("datastream.train.ranks._cpu_group", return_value=None),
         mock.patch.object(Ranks, "gather", lambda ranks, value: [value] * ranks.size),  # the other ranks do not exist
+        mock.patch("datastream.model.step.gather_over_step", alone),
+        mock.patch("datastream.model.guards.gather_over_step", alone),
         Counter().counting() as counter,
     ):
         models = {Role.ACTOR: fake_model(config)}

@@ -15,23 +15,13 @@ from transformers.pytorch_utils import Conv1D
 
 from datastream.errors import ConfigError, DatastreamWarning
 from datastream.model.traits import decoder_of
+from datastream.model.traits import layers_of as layers_of
 from datastream.model.wrapping import wrap_forward
 from datastream.train.modules.selector import ApplyTo, select_layers
 
 _FEED_FORWARD = re.compile("(MLP|Mlp|Experts|FeedForward|FFN)$")
 _WEIGHT_IN_USE = re.compile(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape)|\[)")
-
-
-def body_of(model: Any) -> Any:
-    """Return the part of a model that holds its decoder layers."""
-    return decoder_of(model) if hasattr(model, "get_decoder") else model
-
-
-def layers_of(body: nn.Module) -> list[nn.Module]:
-    """Return the modules of the outermost lists, in order: every layer, whatever its kind."""
-    children = list(body.children())
-    own = [layer for child in children if isinstance(child, nn.ModuleList) for layer in child]
-    return own or [layer for child in children for layer in layers_of(child)]
+body_of = decoder_of
 
 
 def chosen_layers(body: nn.Module, apply_to: ApplyTo) -> list[nn.Module]:

@@ -12,15 +12,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from datastream.errors import ConfigError
-from datastream.model.traits import embedding_table, plain_layer
+from datastream.model.traits import decoder_of, embedding_table, layers_of, plain_layer
 from datastream.sample.records import AdapterRef
 from datastream.train.config import LoraConfig
 from datastream.train.modules.layers import (
-    body_of,
     chosen_layers,
     expert_weights,
     holding,
-    layers_of,
     placeholder,
     read_directly,
 )
@@ -121,7 +119,7 @@ class Adapters:
 
     def _inject(self, key: str, settings: Any, seed: int) -> None:
         # peft rounds a new adapter to the dtype of the weight beside it, which must not decide how a run starts.
-        halved = [w for layer in layers_of(body_of(self.model)) for w in layer.parameters() if w.dtype.itemsize < 4]
+        halved = [w for layer in layers_of(decoder_of(self.model)) for w in layer.parameters() if w.dtype.itemsize < 4]
         stand_ins = ((w, placeholder(w.shape, torch.float32, w.device)) for w in halved if not settings.use_dora)
         with torch.random.fork_rng(devices=[]), holding(stand_ins):
             # The first weights follow from the seed and the name alone, not from which other adapters there are.
@@ -139,7 +137,7 @@ class Adapters:
                 end.num_embeddings, end.out_features, end.in_features = vocabulary, vocabulary, width
 
     def _settings(self, config: LoraConfig) -> Any:
-        chosen = {id(m) for layer in chosen_layers(body_of(self.model), config.apply_to) for m in layer.modules()}
+        chosen = {id(m) for layer in chosen_layers(decoder_of(self.model), config.apply_to) for m in layer.modules()}
         modules = {name: module for name, module in self.base_modules.items() if id(module) in chosen}
         linear = {name: module for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)}
         if not config.modules:
@@ -238,7 +236,7 @@ class Adapters:
 
     def describe(self, name: str) -> str:
         """Say what an adapter changes, and which of the layers' weight matrices it leaves alone."""
-        key, layers = key_of(name), layers_of(body_of(self.model))
+        key, layers = key_of(name), layers_of(decoder_of(self.model))
         adapted = {path: m for path, m in self.model.named_modules() if key in getattr(m, "lora_A", ())}
         kinds = {"experts" if hasattr(m, "parameter_name") else path.rpartition(".")[2] for path, m in adapted.items()}
         reached = [layer for layer in layers if not set(layer.modules()).isdisjoint(adapted.values())]
@@ -336,5 +334,3 @@ class Adapters:
         finally:
             for path, weight in weights.items():
                 local_part(weight).copy_(trained[path])
-
-    switched_off = as_found

@@ -57,6 +57,11 @@ def map_model(name: str, *, needs_head: bool = True) -> Any:
     return model
 
 
+def full_name(name: str) -> str:
+    """Return a model's name as it holds in any working directory: a folder's absolute path, or its name on the Hub."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
 def folder_of(name: str) -> Path:
     """Return the local folder of a model that has been loaded, also from the Hub, or raise `OSError`."""
     path = cached_file(name, "config.json", local_files_only=True)

@@ -12,13 +12,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from datastream.errors import ConfigError
-from datastream.model.traits import embedding_table
+from datastream.model.traits import decoder_of, embedding_table, layers_of
 from datastream.model.vision import vision_modules
 from datastream.train.config import TrainConfig
-from datastream.train.modules.layers import body_of, holding, layers_of, matrix_weights, placeholder
+from datastream.train.modules.layers import holding, matrix_weights, placeholder
 from datastream.train.modules.models import checked_device
 from datastream.train.modules.network import Network
-from datastream.train.modules.sharding import DeferredReduction, reshard
+from datastream.train.modules.sharding import DeferredReduction
 from datastream.train.ranks import Ranks
 
 
@@ -66,7 +66,9 @@ class ModelPlacer:
         with ExitStack() as stack:
             if self._casts or self._is_sent:
                 layers = [
-                    layer for layer in layers_of(body_of(self._model)) if type(layer).forward is not nn.Module.forward
+                    layer
+                    for layer in layers_of(decoder_of(self._model))
+                    if type(layer).forward is not nn.Module.forward
                 ]
                 in_layers = {id(tensor) for layer in layers for tensor in _tensors(layer)}
                 stack.enter_context(self._lent(t for t in _tensors(self._model) if id(t) not in in_layers))
@@ -84,6 +86,8 @@ class ModelPlacer:
 
     def place(self, network: Network, *, trains: bool) -> None:
         """Move the network for good. Under FSDP each layer is sharded before the next arrives."""
+        if self._config.compile:
+            network.scorer.runner.compile()
         is_sharded = self._config.strategy == "fsdp" and dist.is_initialized()
         if is_sharded and not trains:  # FSDP wants one dtype for all weights that require a gradient
             network.requires_grad_(False)
@@ -142,12 +146,10 @@ def _halved(values: Tensor, may_round: bool) -> Tensor:
     return rounded if may_round or rounded.float().equal(values) else values
 
 
-def _reshard_without_gradients(network: nn.Module, *unused: Any) -> None:
+def _reshard_without_gradients(network: Any, *unused: Any) -> None:
+    """Free what a forward pass has gathered for a backward pass that will not come."""
     if not torch.is_grad_enabled():
-        reshard(network)
-
-
-Placement = ModelPlacer
+        network.reshard()
 
 
 def _tensors(module: nn.Module) -> list[Tensor]:

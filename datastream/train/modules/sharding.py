@@ -131,12 +131,6 @@ class Gradients:
                 parameter.grad = None
 
 
-def reshard(network: nn.Module) -> None:
-    """Free what a forward pass gathered for a backward pass that will not come."""
-    if isinstance(network, FSDPModule):
-        network.reshard()
-
-
 def local_part(tensor: Tensor) -> Tensor:
     """Return what this rank holds of a tensor, which shares its memory."""
     tensor = tensor.detach()

@@ -1,16 +1,13 @@
-"""An adapter's folder in peft's format: reading it, writing it, and merging it into a model's weights."""
+"""An adapter's folder in peft's format: reading it and writing it."""
 
-import copy
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import Tensor
 
 from datastream.errors import ConfigError, NotFoundError
-from datastream.train.modules.sharding import whole
 from datastream.train.saving.released_names import text_only_name
 
 _PREFIX = "base_model.model."
@@ -86,31 +83,3 @@ def write_adapter(folder: Path, model: Any, key: str, state: dict[str, Tensor]) 
     for path in list((folder / key).iterdir()):  # peft gives a named adapter a folder of its own
         path.rename(folder / path.name)
     (folder / key).rmdir()
-
-
-def merged_weights(wrapper: nn.Module, key: str) -> dict[str, Tensor]:
-    """Return the weights of the module that peft has wrapped, with the adapter `key` merged into a float32 copy."""
-    copies = {}
-    for weight in wrapper.parameters():
-        dtype = torch.promote_types(weight.dtype, torch.float32)
-        copies[id(weight)] = nn.Parameter(whole(weight).to(dtype, copy=True), requires_grad=False)
-    own: Any = copy.deepcopy(wrapper, copies)
-    if hasattr(own, "unload_and_optionally_merge_module"):
-        merged = own.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=[key])
-    else:
-        own.merge(adapter_names=[key])
-        merged = own.get_base_layer()
-    return dict(merged.state_dict())
-
-
-def merged_state(folder: Path, model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return the base weights `state`, which this changes, with the adapter in `folder` merged in."""
-    with torch.device("meta"):
-        base = type(model)(copy.deepcopy(model.config))
-    base.name_or_path = model.name_or_path
-    saved = {name for name, _ in base.named_parameters(remove_duplicate=False)}
-    parameters = {id(w): nn.Parameter(w, requires_grad=False) for name, w in state.items() if name in saved}
-    base.load_state_dict({name: parameters.get(id(weight), weight) for name, weight in state.items()}, assign=True)
-    with torch.random.fork_rng(devices=[]):  # peft draws new weights before it loads
-        adapted = import_peft().PeftModel.from_pretrained(base, folder, torch_device="cpu")
-    return dict(adapted.merge_and_unload().state_dict())

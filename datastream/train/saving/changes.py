@@ -23,7 +23,7 @@ HARMLESS = frozenset(
         # What a run measures and writes, and what it does when something goes wrong.
         *("eval_data", "eval_every", "eval_on_start", "tensorboard", "wandb"),
         *("save_every", "publish_every", "keep", "save_dtype"),
-        *("queue_timeout", "tls_root", "bad_rollouts", "old_rollouts", "allow_changes"),
+        *("queue_timeout", "tls_root", "bad_rollouts", "old_rollouts", "max_sampler_gap"),
     }
 )
 SWITCH = "pass --allow-changes (allow_changes=True in Python)"

@@ -35,6 +35,8 @@ class LearnerRecord(msgspec.Struct, frozen=True):
     registration_id: str | None
     settings: dict[str, Any] = {}
     """The run's settings with this learner's own, and the fingerprints of its models. Version 1 has none."""
+    first_model: str | None = None
+    """The digest of the model as the run found it, if stored log-probs of it are its reference."""
 
 
 class CheckpointRecord(msgspec.Struct, frozen=True):
@@ -69,6 +71,8 @@ class Checkpoints:
         self.run_id = ranks.broadcast(secrets.token_hex(8))
         self.versions: dict[str, int] = {}
         """The last version that each learner has published."""
+        self.first_models: dict[str, str] = {}
+        """See `LearnerRecord.first_model`."""
         self.is_from_release = False
         """Whether the run goes on from a checkpoint of version 1, whose published weights name no run."""
 
@@ -86,7 +90,11 @@ class Checkpoints:
                 start = self._adapters.starts.get(learner.adapter.name, {})
                 tensors |= {f"start/{label}/{name}": weight for name, weight in start.items()}
             records[label] = LearnerRecord(
-                learner.step, learner.config.name, _registration(learner), self._settings(learner)
+                learner.step,
+                learner.config.name,
+                _registration(learner),
+                self._settings(learner),
+                self.first_models.get(label),
             )
         with new_folder(folder, ranks) as pending:
             hashes = write_shards(pending, tensors, self._random_states(), ranks)
@@ -207,6 +215,8 @@ class Checkpoints:
         self, reader: ShardReader, label: str, learner: Learner, saved: LearnerRecord, stored_name: Callable[[str], str]
     ) -> None:
         learner.step = saved.step
+        if saved.first_model:
+            self.first_models[label] = saved.first_model
         learner.optimizer.state.clear()
         states = defaultdict(list)
         if saved.optimizer == learner.config.name:  # another optimizer starts anew

@@ -1,4 +1,4 @@
-"""What identifies the parts of a model that a checkpoint does not hold: its configuration and its frozen weights."""
+"""Telling models apart: by what a checkpoint does not hold of them, and by all their weights for stored scores."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from datastream.model.traits import text_config
 from datastream.model.vision import vision_modules
+from datastream.train.modules.lora import Adapters
 from datastream.train.modules.sharding import whole
+from datastream.train.saving.merging import MergedWeights
 from datastream.train.saving.released_names import text_only_name
 from datastream.train.saving.tensor_files import blocks_of, bytes_of
 
@@ -47,8 +49,29 @@ class Fingerprints:
 
     def _digest(self, weight: Tensor) -> bytes:
         if weight not in self._digests:
-            digest = xxhash.xxh3_64()
-            for block in blocks_of(whole(weight), torch.bfloat16):
-                digest.update(bytes_of(block))
-            self._digests[weight] = digest.digest()
+            self._digests[weight] = _digest_of(whole(weight))
         return self._digests[weight]
+
+
+def model_digest(adapters: Adapters, adapter: str | None = None) -> str:
+    """Return a hash of a model's weights, with the active adapter merged in if it is named. It reads them all."""
+    weights = MergedWeights(adapters, adapter)
+    in_tower = set(nn.ModuleList(vision_modules(adapters.model)).parameters())
+    text: set[bytes] = set()
+    vision: set[bytes] = set()
+    for name, weight in weights:
+        if isinstance(weights.base[name], nn.Parameter):
+            (vision if weights.base[name] in in_tower else text).add(_digest_of(weight))
+    return "".join(xxhash.xxh3_128_hexdigest(b"".join(sorted(part))) for part in (text, vision) if part)
+
+
+def is_same_model(digest: str, other: str) -> bool:
+    """Compare two results of `model_digest`. A multimodal model also matches its language model alone."""
+    return digest.startswith(other) or other.startswith(digest)
+
+
+def _digest_of(weight: Tensor) -> bytes:
+    digest = xxhash.xxh3_64()
+    for block in blocks_of(weight, torch.bfloat16):
+        digest.update(bytes_of(block))
+    return digest.digest()

@@ -1,10 +1,9 @@
 """Writing the actor as transformers reads it, a tensor at a time. The model that is being trained is left as it is."""
 
 import copy
-import itertools
 import json
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,15 @@ from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
+from datastream.convert.chat.vision import files_with_sizes_of
 from datastream.errors import DatastreamWarning, StorageError
+from datastream.sample.images.settings import ImageSettings
 from datastream.train.modules.layers import kept_in_float32
-from datastream.train.modules.lora import Adapters, key_of
-from datastream.train.modules.sharding import whole
+from datastream.train.modules.lora import Adapters
 from datastream.train.ranks import Ranks
-from datastream.train.saving.adapter_files import merged_weights
 from datastream.train.saving.base_files import BaseFiles
 from datastream.train.saving.chat import stop_tokens
+from datastream.train.saving.merging import MergedWeights
 from datastream.train.saving.tensor_files import TensorWriter
 
 FILE_BYTES = 50 * 10**9  # as in transformers, and the most that the Hub takes
@@ -30,57 +30,40 @@ FILE_BYTES = 50 * 10**9  # as in transformers, and the most that the Hub takes
 class ModelWriter:
     """Writes the actor with the active adapter, if `adapter` names it, merged in."""
 
-    def __init__(self, adapters: Adapters, adapter: str | None, base_files: BaseFiles, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        adapters: Adapters,
+        adapter: str | None,
+        base_files: BaseFiles,
+        dtype: torch.dtype,
+        image_settings: ImageSettings | None,
+    ) -> None:
+        self._image_settings = image_settings
         self._model, self._base_files, self._dtype = adapters.model, base_files, dtype
-        self._key = "" if adapter is None else key_of(adapter)
-        self._wrappers = {} if adapter is None else adapters.wrappers_of(adapter)
-        self._weights = adapters.base_state()
-        declared = getattr(self._model, "all_tied_weights_keys", None) or {}
-        self._ties = {name: other for name, other in declared.items() if {name, other} <= self._weights.keys()}
-        self._unties = not all(self._stay_equal(name, other) for name, other in self._ties.items())
-        self._left_out = set() if self._unties else self._ties.keys()
-
-    def _stay_equal(self, name: str, other: str) -> bool:
-        """Whether two tied weights are still the same once the adapter is merged. Trained tokens' rows are shared."""
-        wrappers = [self._wrappers.get(self._wrapper_path(each)) for each in (name, other)]
-        first, second = (set() if wrapper is None else set(wrapper.parameters()) for wrapper in wrappers)
-        base = {self._weights[name], self._weights[other]}
-        return len(base) == 1 and first - base == second - base
-
-    def _wrapper_path(self, name: str) -> str:
-        """Return the path of the outermost adapted module that holds a weight, or ""."""
-        paths = itertools.accumulate(name.split("."), "{}.{}".format)
-        return next((path for path in paths if path in self._wrappers), "")
+        self._weights = MergedWeights(adapters, adapter)
 
     def write(self, folder: Path, tokenizer: Any, ranks: Ranks) -> None:
         """Fill a folder from the first rank. All ranks must call it."""
-        weights = self._whole_weights()
+        weights = iter(self._weights)
         with ranks.together():
             try:
                 if ranks.is_first:
                     self._write_weights(folder, weights)
                     self._write_configs(folder, tokenizer)
             finally:
-                if any(isinstance(weight, DTensor) for weight in self._weights.values()):
+                if any(isinstance(weight, DTensor) for weight in self._weights.base.values()):
                     for _ in weights:  # all ranks take part in gathering each, also once the first has failed
                         pass
 
-    def _whole_weights(self) -> Iterator[tuple[str, Tensor]]:
-        names = [name for name in self._weights if name not in self._left_out]
-        for path, group in itertools.groupby(names, self._wrapper_path):
-            merged = merged_weights(self._wrappers[path], self._key) if path else {}
-            for name in group:
-                yield name, merged.pop(name.removeprefix(f"{path}.")) if path else whole(self._weights[name])
-
     def _write_weights(self, folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
-        cast = {name for name, weight in self._weights.items() if isinstance(weight, nn.Parameter)}
+        cast = {name for name, weight in self._weights.base.items() if isinstance(weight, nn.Parameter)}
         cast -= kept_in_float32(self._model, cast)
         empty = {
             name: torch.empty(weight.shape, dtype=self._dtype if name in cast else weight.dtype, device="meta")
-            for name, weight in self._weights.items()
+            for name, weight in self._weights.base.items()
         }
-        layout = self._as_stored({name: each for name, each in empty.items() if name not in self._left_out})
-        tied = self._as_stored({name: empty[name] for name in self._ties})
+        layout = self._as_stored({name: empty[name] for name in self._weights.names})
+        tied = self._as_stored({name: empty[name] for name in self._weights.ties})
         unloaded = self._base_files.unloaded({*layout, *tied}, optional=tied)
         files = _new_files(folder, layout | unloaded)
         waiting = {}
@@ -119,7 +102,7 @@ class ModelWriter:
         for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
             if part is not None and part.model_type:
                 part.dtype = self._dtype
-        if self._unties:
+        if self._weights.is_untied:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         if type(model).__module__.startswith("transformers_modules."):  # the user loaded it with its own code
             custom_object_save(model, folder, config=config)
@@ -135,7 +118,7 @@ class ModelWriter:
         if self._base_files.processor is None:
             message = f"{model.name_or_path} could not be read, so the saved model has no copy of its processor."
             warnings.warn(message, DatastreamWarning, stacklevel=2)
-        for name, content in (self._base_files.processor or {}).items():
+        for name, content in files_with_sizes_of(self._image_settings, self._base_files.processor or {}).items():
             (folder / name).write_bytes(content)
 
 

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 
 from datastream.errors import ConfigError, StorageError
 from datastream.model.traits import embedding_table
+from datastream.sample.images.settings import ImageSettings
 from datastream.train.config import TrainConfig
 from datastream.train.learner import Learner
 from datastream.train.modules.lora import Adapters, key_of
@@ -57,7 +58,14 @@ class Saver:
         self._checkpoints = Checkpoints(config, ranks, adapters, networks, learners)
         self._base_files = BaseFiles(adapters.model) if hasattr(adapters.model, "get_input_embeddings") else None
         self._asked_dtype = None if config.save_dtype == "auto" else getattr(torch, config.save_dtype)
+        self.image_settings: ImageSettings | None = None
+        """Those of the images that the actor has trained on. Its saved processor gets their size."""
         self._last_published: dict[Path, tuple[int, _Publisher]] = {}
+
+    @property
+    def first_models(self) -> dict[str, str]:
+        """The digest of each learner's model as the run found it, where that is needed. Checkpoints carry them on."""
+        return self._checkpoints.first_models
 
     def save_checkpoint(self, folder: Path, extra: Any) -> None:
         self._checkpoints.save(folder, extra)
@@ -137,7 +145,9 @@ class Saver:
         """The dtype is `save_dtype`, or else the one given, or else that of the model's own files."""
         assert self._base_files is not None
         dtype = self._asked_dtype or dtype or self._base_files.dtype
-        ModelWriter(self._adapters, adapter, self._base_files, dtype).write(folder, tokenizer, self._ranks)
+        ModelWriter(self._adapters, adapter, self._base_files, dtype, self.image_settings).write(
+            folder, tokenizer, self._ranks
+        )
 
     def _write_adapter(self, folder: Path, adapter: str) -> None:
         key, peft_model, state = key_of(adapter), self._adapters.peft, {}

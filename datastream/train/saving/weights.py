@@ -2,7 +2,11 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
+from typing import Literal, overload
+
+_POLL_SECONDS = 0.1
 
 
 def numbered(folder: Path, number: int) -> Path:
@@ -14,9 +18,20 @@ def numbers_in(folder: Path) -> list[int]:
     return sorted(int(name) for name in names if name.isdecimal() and name == f"{int(name):06d}")
 
 
-def latest_weights(folder: str | os.PathLike[str]) -> tuple[int, Path] | None:
-    """Return the newest version that a trainer has published in a folder, and its path. None if there is none yet."""
+@overload
+def latest_weights(folder: str | os.PathLike[str], *, wait: Literal[True]) -> tuple[int, Path]: ...
+@overload
+def latest_weights(folder: str | os.PathLike[str], *, wait: bool = False) -> tuple[int, Path] | None: ...
+def latest_weights(folder: str | os.PathLike[str], *, wait: bool = False) -> tuple[int, Path] | None:
+    """Return the newest version that a trainer has published in a folder, and its path.
+
+    Args:
+        wait: Waits for the first version. Otherwise the result is None until there is one.
+    """
     versions = numbers_in(Path(folder))
+    while wait and not versions:
+        time.sleep(_POLL_SECONDS)
+        versions = numbers_in(Path(folder))
     return (versions[-1], numbered(Path(folder), versions[-1])) if versions else None
 
 
