@@ -7,7 +7,7 @@ import torch
 
 
 def target_positions(sample, max_length=None):
-    if sample.status in ("aborted", "failed"):
+    if sample.status in ("aborted", "failed", "pending"):
         return []
     prompt = len(sample.tokens) - sample.response_length
     positions = range(max(prompt, 1), len(sample.tokens[:max_length]))

@@ -24,7 +24,7 @@ from datastream.sample.chunk import Column
 from datastream.sample.records import UNTRAINED_STATUSES
 from datastream.sample.samples import Samples
 from datastream.sample.values import naming_sample
-from datastream.store.importing.hf import IGNORE_INDEX, hf_batches, is_hf_dataset
+from datastream.store.importing.hf import IGNORE_INDEX, hf_samples, is_hf_dataset
 
 if TYPE_CHECKING:
     import datasets
@@ -165,4 +165,4 @@ def from_trl(rows: Any, *, channels: Iterable[Channel] = ()) -> Samples:
             rows = datasets.Dataset(pa.Table.from_struct_array(pa.array(rows)))
         except (pa.ArrowException, TypeError) as error:
             raise SampleError(f"the rows are not dictionaries of lists of numbers: {error}.") from None
-    return Samples.from_checked(hf_batches(rows, channels), channels)
+    return Samples(hf_samples(rows, channels), channels)

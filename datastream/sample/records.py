@@ -14,7 +14,7 @@ from datastream.errors import SampleError
 
 Status = Literal["completed", "pending", "truncated", "aborted", "failed"]
 STATUSES: tuple[str, ...] = get_args(Status)
-UNTRAINED_STATUSES = ("aborted", "failed")
+UNTRAINED_STATUSES = ("aborted", "failed", "pending")
 MAX_METADATA_DEPTH = 100
 
 

@@ -298,6 +298,10 @@ class Samples(SampleSequence):
             self._adopt((chunk.batch for chunk in own_chunks(samples)), merge_channels(channels, samples.channels))
             indices = np.arange(len(samples))
             self._describe(samples.scopes(indices), samples.facts, samples.scope_names, samples.record_refs(indices))
+        elif isinstance(samples, SampleBatches):
+            batches = list(samples.batches)
+            self._adopt(batches, merge_channels(channels, *(declared_channels(batch.schema) for batch in batches)))
+            self._describe(None, samples.facts(), None, samples.next_records(len(self)))
         else:
             channels = merge_channels(channels)
             encoded = EncodedSamples(samples, channels, _CHUNK_BYTES, settings, mixed_templates)
@@ -312,7 +316,7 @@ class Samples(SampleSequence):
         batches: Iterable[pa.RecordBatch],
         channels: Iterable[Channel],
         scopes: Numbers | None = None,
-        facts: Facts | Origin | None = NO_FACTS,
+        facts: Facts = NO_FACTS,
         scope_names: Sequence[str] | None = None,
         records: RecordRefs | None = None,
     ) -> Self:
@@ -324,7 +328,7 @@ class Samples(SampleSequence):
         """
         samples = cls.__new__(cls)
         samples._adopt(batches, channels)
-        samples._describe(scopes, facts if isinstance(facts, Facts) else Facts(facts), scope_names, records)
+        samples._describe(scopes, facts, scope_names, records)
         return samples
 
     def _adopt(self, batches: Iterable[pa.RecordBatch], channels: Iterable[Channel]) -> None:
@@ -472,15 +476,11 @@ class SampleBatches(Iterable[Sample]):
     def __init__(
         self,
         batches: Iterator[pa.RecordBatch],
-        facts: Callable[[], Facts | Origin | None] = lambda: NO_FACTS,
+        facts: Callable[[], Facts] = lambda: NO_FACTS,
         records: deque[SourceRecord | None] | None = None,
     ) -> None:
-        self.batches, self._facts, self._records = batches, facts, records
+        self.batches, self.facts, self._records = batches, facts, records
         self._content: bytes | None = None
-
-    def facts(self) -> Facts:
-        facts = self._facts()
-        return facts if isinstance(facts, Facts) else Facts(facts)
 
     def next_records(self, count: int) -> RecordRefs:
         """Return the records of the next rows that have arrived."""

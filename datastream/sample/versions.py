@@ -49,7 +49,6 @@ ARROW_ROWS = StoredFormat(newest=2)
 """Samples as Arrow columns, in a shard and on the wire."""
 EXPORTED_ROW = StoredFormat(newest=2)
 DATASET = StoredFormat(newest=3)
-CONVERSION_JOURNAL = StoredFormat(newest=1)
 LOADER_STATE = StoredFormat(newest=2)
 QUEUE_REQUEST = StoredFormat(newest=1)
 QUEUE_JOURNAL = StoredFormat(newest=2)

@@ -15,7 +15,7 @@ from datastream.sample.lazy import cached_property
 from datastream.sample.samples import SampleSequence
 from datastream.sample.scopes import own_chunks
 from datastream.select.files import JoinedInputs, Location
-from datastream.select.texts import blocks_of, messages_of
+from datastream.select.texts import SYSTEM_ROLES, blocks_of, messages_of
 from datastream.select.words import RUN, TextWords, runs
 from datastream.store.manifest import MANIFEST
 from datastream.store.subset import Subset
@@ -132,7 +132,7 @@ class _TextReader:
 
 
 def _as_prompt(messages: list[tuple[str, str]]) -> _Prompt:
-    return _Prompt(tuple(text for _, text in messages), len(messages) > 1 and messages[0][0] == "system")
+    return _Prompt(tuple(text for _, text in messages), len(messages) > 1 and messages[0][0] in SYSTEM_ROLES)
 
 
 def _distinct_pairs(left: Numbers, right: Numbers) -> Numbers:

@@ -98,7 +98,7 @@ class TokenDecoder:
         turns = [{"role": role, "content": _PROBE} for role in ("system", "user", "assistant", "user", "assistant")]
         for record in ({"messages": turns[first:], "tools": tools} for first in (0, 1) for tools in (None, _TOOLS)):
             with suppress(ConfigError, ConvertError):  # there is no template, or it takes no system prompt or tools
-                for sample in converter.samples(record):
+                for sample in converter.convert(record, 0).samples:
                     texts.update(self._backend.decode(sample.tokens.tolist(), skip_special_tokens=False).split(_PROBE))
         # A prompt ends where the answer's text starts, and resumes after the answer's last token.
         controls = any_of(self._controls.values()).pattern

@@ -94,7 +94,7 @@ def _texts(samples: Subset, block: range) -> list[str | None]:
             texts.append(None)
         else:
             messages = messages_of(record) or []
-            texts.append("\n".join([message.text for message in messages if message.role != "system"]))
+            texts.append("\n".join([message.text for message in messages if not message.is_system]))
         before = record.content
     return texts
 

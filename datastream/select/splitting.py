@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datastream.errors import ConfigError, StorageError
+from datastream.sample.ids import Numbers
 from datastream.sample.samples import SampleSequence
 from datastream.select.files import JoinedInputs, Location, write_compact
 from datastream.select.groups import Amount, GroupDraw, lowest_connected
@@ -120,7 +121,7 @@ def split_each(
 def _held_out_by_content(parts: list[SampleSequence], draw: GroupDraw) -> list[NDArray[np.bool_]]:
     """Groups that share a record count as one, which goes by the lowest of its record ids."""
     starts = np.cumsum([0, *map(len, parts)])
-    groups = np.concatenate([part.sample_index.group + first for part, first in zip(parts, starts, strict=False)])
+    groups = np.concatenate([_groups_with_documents(part) + first for part, first in zip(parts, starts, strict=False)])
     ids = np.concatenate([part.record_ids(np.arange(len(part))) for part in parts])
     distinct, labels = np.unique(ids, return_inverse=True)
     lowest = np.split(lowest_connected(labels, groups), starts[1:-1])
@@ -129,3 +130,17 @@ def _held_out_by_content(parts: list[SampleSequence], draw: GroupDraw) -> list[N
         candidates = np.flatnonzero(np.bincount(own))
         is_test[candidates[draw.by_hash(distinct[candidates])]] = True
     return [is_test[own] for own in lowest]
+
+
+def _groups_with_documents(samples: SampleSequence) -> Numbers:
+    """Return each sample's group. Where pieces are not recorded, as in version 1 and 2, those that look like one join.
+
+    A document that `convert` cut is a run of samples of the greatest length, all trained, and then a shorter one.
+    """
+    index, numbers = samples.sample_index, np.arange(len(samples))
+    is_full = (index.length == index.length.max(initial=0)) & (index.targets == index.length - 1)
+    if samples.origin is None or is_full[:-1].all():  # blocks of one size are not from documents that were cut
+        return index.group
+    is_unrecorded = samples.record_refs(numbers).keys()["record_id"] == 0
+    continues = np.append(False, (is_full & is_unrecorded)[:-1])
+    return lowest_connected(index.group, np.maximum.accumulate(np.where(continues, 0, numbers)))

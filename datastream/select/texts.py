@@ -11,26 +11,40 @@ from datastream.errors import ConfigError, FormatError
 from datastream.sample.samples import SampleSequence
 from datastream.sample.source_records import SourceRecord
 
+SYSTEM_ROLES = ("system", "developer")
 _TOKENS_AT_ONCE = 1 << 20
+
+
+class _ToolCall(msgspec.Struct, gc=False):
+    name: str
+    arguments: Any
 
 
 class RecordMessage(msgspec.Struct, gc=False):
     role: str
     content: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Any] | None = None
+    tool_calls: list[_ToolCall] | None = None
     weight: float | None = None
+    parts: list[tuple[int, float]] | None = None
+    reasoning_parts: list[tuple[int, float]] | None = None
 
     @property
     def is_trained(self) -> bool:
+        if any(weight for _, weight in (self.parts or []) + (self.reasoning_parts or [])):
+            return True
         return self.role == "assistant" if self.weight is None else self.weight != 0
+
+    @property
+    def is_system(self) -> bool:
+        return self.role in SYSTEM_ROLES
 
     @property
     def text(self) -> str:
         """The reasoning, the content, and each tool call as JSON."""
         if not self.reasoning_content and not self.tool_calls:
             return self.content or ""
-        calls = [msgspec.json.encode(call.get("function", call)).decode() for call in self.tool_calls or ()]
+        calls = [msgspec.json.encode(call).decode() for call in self.tool_calls or ()]
         return "\n".join(filter(None, [self.reasoning_content, self.content, *calls]))
 
 

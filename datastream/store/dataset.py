@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from datastream.errors import FormatError, NotFoundError, SampleError
 from datastream.sample.chunk import Chunk
@@ -221,7 +222,7 @@ class Dataset(SampleSequence):
                 self._records.read(np.arange(start, stop))
         stored, first = self.sample_index, 0
         for entry, shards in zip(self.manifest.index, self._verified_writes(), strict=True):
-            actual = IndexBuilder(shards)
+            actual = IndexBuilder(shards if entry.keys else map(_pending_as_completed, shards))
             has_spans = np.array_equal(actual.spans(), self._read_spans(entry))
             if len(actual) != entry.samples or not actual.describes(stored, first) or not has_spans:
                 raise damaged(self.folder.where(entry.name), "it does not describe the shards")
@@ -232,12 +233,19 @@ class Dataset(SampleSequence):
     def to_hf(self) -> "HubDataset":
         """Return a `datasets.Dataset` with the shards' columns. It shares their memory.
 
-        Where two writes use one id, the later gets a suffix.
+        Where two writes use one id, the later gets a suffix. Data with ids also gets the column `provenance`.
         """
-        return to_hf(self, fingerprint=checksum(self.manifest.encode())[:16])
+        return to_hf(self, fingerprint=checksum(os.fsencode(self.location), self.manifest.encode())[:16])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.folder, self.manifest.encode())
+
+
+def _pending_as_completed(chunk: Chunk) -> Chunk:
+    """An index of version 1 or 2 counts the targets of a pending sample."""
+    batch, place = chunk.batch, chunk.batch.schema.get_field_index("status")
+    statuses = pc.replace_substring(batch["status"], "pending", "completed")
+    return Chunk(batch.set_column(place, batch.schema.field(place), statuses), chunk.channels[1:])
 
 
 def _held_files(folder: Folder, manifest: Manifest) -> dict[str, pa.Buffer]:

@@ -16,8 +16,7 @@ from datastream.errors import FormatError, SampleError
 from datastream.sample.channel import Channel, merge_channels
 from datastream.sample.images.settings import ImageSettings
 from datastream.sample.lazy import cached_property
-from datastream.sample.origin import Facts, Scorers, Sha256
-from datastream.sample.origin import Origin as Origin
+from datastream.sample.origin import Facts, Origin, Scorers, Sha256
 from datastream.sample.schema import ChannelSpec, declared_channels, sample_schema
 from datastream.sample.versions import DATASET, rows_version
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from numbers import Real
 from typing import Any, get_args
@@ -23,7 +23,7 @@ from datastream.sample.samples import MixBy, Samples, SampleSequence
 from datastream.sample.schema import sample_schema
 from datastream.sample.source_records import RecordRefs, by_value
 from datastream.store.dataset import Dataset, open_dataset
-from datastream.store.importing.hf import hf_batches, hf_facts, is_hf_dataset
+from datastream.store.importing.hf import hf_samples, is_hf_dataset
 
 
 class Mixture(SampleSequence):
@@ -168,26 +168,10 @@ def as_samples(data: Any) -> SampleSequence:
     if isinstance(data, str | os.PathLike):
         return open_dataset(data)
     if is_hf_dataset(data):
-        return Samples.from_checked(hf_batches(data, ()), (), facts=hf_facts(data))
+        return Samples(hf_samples(data))
     if isinstance(data, Iterable):
         return Samples(data)
     raise ConfigError(
         f"data is a {type(data).__name__}. Pass a dataset or its path, Samples, a list of Sample, "
         "a tokenized datasets.Dataset, or a Mixture."
     )
-
-
-def sources_of(samples: SampleSequence) -> tuple[SampleSequence, ...]:
-    return samples.sources
-
-
-def is_remote(samples: SampleSequence) -> bool:
-    return samples.is_remote
-
-
-def index_of(samples: SampleSequence) -> SampleIndex:
-    return samples.sample_index
-
-
-def fingerprint_of(samples: SampleSequence, indexed: Callable[[SampleSequence], SampleIndex] | None = None) -> str:
-    return (samples.with_unscoped_ids() if indexed else samples).fingerprint

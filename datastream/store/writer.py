@@ -23,7 +23,7 @@ from datastream.sample.versions import DATASET
 from datastream.store.checksums import CheckedFiles, hold_files
 from datastream.store.dataset import Dataset
 from datastream.store.folder import Folder
-from datastream.store.importing.hf import hf_batches, hf_facts, is_hf_dataset
+from datastream.store.importing.hf import hf_samples, is_hf_dataset
 from datastream.store.ipc import deserialize, serialize
 from datastream.store.locate import folder_at
 from datastream.store.manifest import MANIFEST, MAX_MANIFEST_BYTES, PENDING, FileEntry, Manifest, is_own_name
@@ -185,8 +185,7 @@ class DatasetWrite:
         if isinstance(samples, SampleSequence):
             return _arriving_sequence(samples)
         if is_hf_dataset(samples):
-            facts = hf_facts(samples, self._mixed_templates)
-            samples = SampleBatches(hf_batches(samples, self._channels, whole_response=False), lambda: facts)
+            samples = hf_samples(samples, self._channels, whole_response=False, mixed_templates=self._mixed_templates)
         if not isinstance(samples, SampleBatches):
             samples = EncodedSamples(samples, self._channels, _ENCODE_BYTES, image_processor, self._mixed_templates)
         return _Arriving([samples.batches], samples.facts, samples.next_records)

@@ -1,11 +1,10 @@
 """What a stream reads: samples with their index."""
 
 import hashlib
-import uuid
-import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from datastream.errors import FormatError
@@ -17,9 +16,6 @@ from datastream.sample.images.column import PlacedImage
 from datastream.sample.prefixes import common_prefixes
 from datastream.sample.samples import SampleSequence
 from datastream.sample.targets import response_targets
-
-# A batch from a worker finds its source here, so it need not carry the data through the pipe.
-_LIVE_SOURCES: "weakref.WeakValueDictionary[str, Source]" = weakref.WeakValueDictionary()
 
 
 class Rows(NamedTuple):
@@ -56,9 +52,8 @@ class Rows(NamedTuple):
 class Source:
     """Samples with their index, and the channels that their batches have."""
 
-    def __init__(self, samples: SampleSequence, key: str | None = None) -> None:
+    def __init__(self, samples: SampleSequence) -> None:
         self.samples = samples
-        self.key = key or uuid.uuid4().hex
         self.index = samples.sample_index
         self.sources = _describe_sources(samples)
         # A channel with a default has a value for every sample, so a loop can always rely on its key.
@@ -70,14 +65,9 @@ class Source:
         self._measured: set[int] = set()
         self._checked: set[int] = set()
         self._holder: Source | None = None
-        _LIVE_SOURCES.setdefault(self.key, self)  # last, so that no thread finds half a source
-
-    @staticmethod
-    def find(key: str) -> "Source | None":
-        return _LIVE_SOURCES.get(key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self.samples, self.key)
+        return Source, (self.samples,)
 
     def rows(self, indices: NDArray[np.int64]) -> Rows:
         held, places = self.samples.holding(indices)
@@ -123,6 +113,12 @@ class Source:
         if not np.array_equal(lengths, self.index.length[held]):
             raise FormatError(
                 f"shard {number} does not have the lengths that the index gives. Run `datastream verify`."
+            )
+        is_pending = np.asarray(pc.equal(chunk.batch["status"], "pending"))
+        if self.index.targets[held][is_pending].any():
+            raise FormatError(
+                f"shard {number} has pending samples, which are not to be trained, but its older index counts them. "
+                "Copy the dataset with `datastream select DIR --out NEW`, which corrects the index."
             )
         prompts = lengths - responses
         self._extents[held] = np.stack([lengths.cumsum() - lengths, responses.cumsum() - lengths, prompts], axis=1)

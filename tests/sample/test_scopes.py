@@ -108,7 +108,7 @@ def converted(path, parts, rng):
         dataset = write_dataset(inputs[-1], part, shard_bytes=500)
         if ending := rng.choice(["", ".jsonl", ".parquet", "-hub"]):
             inputs[-1] = path / f"{number}{ending}"
-            export_dataset(dataset, inputs[-1], labels=bool(rng.integers(2)))
+            export_dataset(dataset, inputs[-1], labels=bool(rng.integers(2)), may_lose=["rewards", "advantages"])
     convert_dataset(inputs, path / "out", workers=1)
     return open_dataset(path / "out")
 

@@ -10,7 +10,7 @@ from datastream.errors import ConfigError
 from datastream.select import select_dataset, texts
 from tests.recorded import chat, lines, recorded
 
-CALL = {"id": "1", "type": "function", "function": {"name": "look_up", "arguments": {"city": "Oslo"}}}
+CALL = {"name": "look_up", "arguments": {"city": "Oslo"}, "id": "1"}
 RECORDS = [
     chat("Who are you?", "As an AI, I cannot say.", system="Be brief."),
     chat("As an AI, what is 2+2?", "4'); DROP TABLE samples; --"),
@@ -72,7 +72,7 @@ def test_a_queues_folder_has_each_samples_step_fate_and_source(tmp_path):
         client.step(0, batch_size=2, policy_version=0)
         client.step(1, batch_size=2, policy_version=0)
     other = [Sample([9, 9], 1, metadata={"source": "web"})]
-    where = "(step = 1 AND fate = 'trained' AND sample.source IS NULL) OR source = 'web'"
+    where = "(step = 1 AND fate = 'trained' AND sample.source = 'default') OR source = 'web'"
     select_dataset([tmp_path / "queue", other], tmp_path / "out", where=where)
     assert [sample.tokens[0] for sample in open_dataset(tmp_path / "out")] == [1, 1, 9]
 

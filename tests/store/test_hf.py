@@ -1,10 +1,14 @@
 import re
 
 import datasets
+import pyarrow.parquet as pq
 import pytest
 
 from datastream import Channel, DatastreamError, Sample, write_dataset
+from datastream.convert import export_dataset
+from datastream.sample.origin import Origin
 from tests.oracle import target_positions
+from tests.recorded import chat, recorded
 from tests.strategies import USER_CHANNELS, random_samples
 
 IDS = [[5, 6, 7, 8], [9, 10]]
@@ -81,12 +85,31 @@ def test_to_hf_goes_out_and_comes_back(tmp_path):
         ({"input_ids": IDS, "weight": [1, 1e300]}, "sample 1: loss_weights[0] is inf"),
         ({"input_ids": IDS, "reward": ["1", "high"]}, "sample 1: reward is 'high'"),
         ({"input_ids": IDS, "group_id": [1.5, 2]}, "sample 0: group_id is 1.5, but it must be a string"),
+        ({"input_ids": IDS, "label": [[-100, -100, 7, 8], [9, 10]]}, "the column label may say what to train"),
+        ({"input_ids": IDS, "label": [True, False]}, "the column label may say what to train"),
+        ({"input_ids": IDS, "token_weights": [[0.5] * 4, [2, 2]]}, "the column token_weights may say what to train"),
         ({"tokens": IDS, "response_length": [1, 1], "score": [1, 2]}, "the column score is not a field"),
     ],
 )
 def test_a_bad_tokenized_dataset_is_refused(tmp_path, columns, message):
     with pytest.raises(DatastreamError, match=re.escape(message)):
         write_dataset(tmp_path, datasets.Dataset.from_dict(columns))
+
+
+def test_concatenated_datasets_keep_their_groups_apart(tmp_path):
+    pair = [Sample([1, n], 1, group_id="q") for n in range(2)]
+    parts = [write_dataset(tmp_path / name, pair).to_hf() for name in "ab"]
+    mixed = datasets.concatenate_datasets(parts).select([0, 2, 1, 3])
+    assert write_dataset(tmp_path / "out", mixed).sample_index.group.tolist() == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("labels", [False, True])
+def test_an_export_that_datasets_has_loaded_keeps_its_facts_and_record_ids(tmp_path, labels):
+    data = recorded(tmp_path / "data", [chat("One?"), chat("Two?")], origin=Origin("one", "a" * 64))
+    export_dataset(data, tmp_path / "export.parquet", labels=labels)
+    loaded = datasets.Dataset(pq.read_table(tmp_path / "export.parquet").replace_schema_metadata())
+    back = write_dataset(tmp_path / "back", loaded)
+    assert [(s.origin, s.record_id) for s in back] == [(s.origin, s.record_id) for s in data]
 
 
 def test_a_dictionary_of_splits_is_refused_with_the_fix(tmp_path):

@@ -106,7 +106,9 @@ def test_the_shards_of_data_without_images_are_version_1_byte_for_byte(tmp_path)
     write_dataset(tmp_path / "given", text, image_processor=SETTINGS)
     for name in ("selected", "given"):
         assert (tmp_path / name / "manifest.json").read_bytes() == (tmp_path / "plain" / "manifest.json").read_bytes()
-    assert wire.encode(mixed[:2]) == wire.encode(held(*text)) == wire.encode(text)
+    for samples in (mixed[:2], held(*text)):
+        sent, expected = (pa.ipc.open_stream(wire.encode(own)).read_all() for own in (samples, text))
+        assert sent.equals(expected, check_metadata=True)
     released = FOLDER / "golden" / "v1"
     copy = write_dataset(tmp_path / "copy", open_dataset(released / "training" / "data"))
     assert copy.fingerprint == open_dataset(released / "training" / "data").fingerprint

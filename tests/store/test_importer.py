@@ -41,6 +41,7 @@ def random_row(rng):
     return row, Sample(tokens, length - prompt, loss_mask=mask[prompt:], **channels, **records)
 
 
+@pytest.mark.filterwarnings("ignore:samples in which no token")
 @pytest.mark.parametrize("seed", range(3))
 def test_every_route_gives_the_samples_that_the_rows_mean(tmp_path, seed):
     rng = np.random.default_rng(seed)
@@ -125,8 +126,8 @@ def test_names_and_values_are_read_as_people_write_them():
 
 
 def test_columns_that_nothing_is_taken_from_are_named_once():
-    rows = datasets.Dataset.from_dict({"input_ids": [[1, 2]], "text": ["a"], "token_weights": [[1, 2]]})
-    with pytest.warns(DatastreamWarning, match=r"\['text', 'token_weights'\]") as caught:
+    rows = datasets.Dataset.from_dict({"input_ids": [[1, 2]], "text": ["a"], "token_type_ids": [[0, 0]]})
+    with pytest.warns(DatastreamWarning, match=r"\['text', 'token_type_ids'\]") as caught:
         as_samples(rows)
     assert len(caught) == 1
 

@@ -5,7 +5,7 @@ import pytest
 
 from datastream import Channel, DataStream, Mixture, Sample, Samples, write_dataset
 from datastream.errors import ConfigError, SampleError
-from datastream.store.manifest import Origin
+from datastream.sample.origin import Origin
 from tests.stream.helpers import assert_same, numbered, order
 
 

@@ -11,7 +11,7 @@ from datastream.plan.geometry import Geometry
 from datastream.plan.options import PlanOptions
 from datastream.plan.planner import Planner, Sources
 from datastream.plan.split import Splitter
-from datastream.store.index import SampleIndex
+from datastream.sample.index import SampleIndex
 from tools.bench.workloads import WORKLOADS
 
 ATTENTION_COST = 1 / (6 * 4096)

@@ -1,8 +1,12 @@
 """To and from `datasets.Dataset`."""
 
+import hashlib
+import re
 import sys
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -11,10 +15,12 @@ import pyarrow as pa
 from datastream.errors import ConfigError, DatastreamWarning, SampleError
 from datastream.sample.channel import BUILT_IN, Channel, merge_channels
 from datastream.sample.encode import default_records
-from datastream.sample.origin import NO_FACTS, Facts, common_facts
-from datastream.sample.samples import SampleSequence
-from datastream.sample.schema import sample_schema
+from datastream.sample.ids import ID_COLUMNS, keep_apart
+from datastream.sample.origin import NO_FACTS, Facts, Origin, Scorers, common_facts
+from datastream.sample.samples import SampleBatches, SampleSequence
+from datastream.sample.schema import ChannelSpec, sample_schema
 from datastream.sample.scopes import batches_apart
+from datastream.sample.source_records import SourceRecord
 from datastream.sample.validate import checked_chunk
 from datastream.store.importing.importer import BadRow, import_rows
 from datastream.store.importing.tokenized import IGNORE_INDEX as IGNORE_INDEX
@@ -25,6 +31,17 @@ if TYPE_CHECKING:
 _ROWS_AT_ONCE = 1024
 # `datasets` keeps a description through `filter`, `map`, `concatenate_datasets` and saving, and drops Arrow's metadata.
 _FACTS_MARK = "Made by datastream: "
+_PROVENANCE, _RECORD_ID = "provenance", "record_id"
+_HARMLESS_LISTS = ("token_type_ids", "mm_token_type_ids", "special_tokens_mask", "length", "weight_versions")
+
+
+class _RowOrigin(msgspec.Struct):
+    """The JSON in the column `provenance`, as exports and `to_hf` write it."""
+
+    scope: str
+    origin: Origin | None = None
+    scorers: Scorers = {}
+    channels: list[ChannelSpec] = []
 
 
 def is_hf_dataset(data: object) -> bool:
@@ -41,6 +58,12 @@ def to_hf(samples: SampleSequence, fingerprint: str) -> "datasets.Dataset":
             "to_hf cannot share images with datasets. Use `datastream export`, and load its Parquet files."
         )
     table = pa.Table.from_batches(batches_apart(samples), samples.schema)
+    if any(table[name].null_count < len(table) for name in ID_COLUMNS) and _PROVENANCE not in table.column_names:
+        # So that the ids stay apart from those of other rows, if the two are concatenated.
+        scope = hashlib.sha256(" ".join(samples.scope_names).encode()).hexdigest()[:16]
+        stated = msgspec.json.encode({"scope": scope}).decode()
+        parts = [pa.repeat(stated, len(batch)) for batch in table.to_batches()]
+        table = table.append_column(_PROVENANCE, pa.chunked_array(parts))
     description = "" if samples.facts == NO_FACTS else _FACTS_MARK + msgspec.json.encode(samples.facts).decode()
     return datasets.Dataset(table, datasets.DatasetInfo(description=description), fingerprint=fingerprint)
 
@@ -58,39 +81,108 @@ def hf_facts(dataset: Any, mixed_templates: bool = False) -> Facts:
     return common_facts(parts, mixed_templates)
 
 
-def hf_batches(
-    dataset: "datasets.Dataset", channels: Iterable[Channel], *, whole_response: bool = True
-) -> Iterator[pa.RecordBatch]:
-    """Yield validated record batches of a tokenized dataset, or of one that has the shards' columns.
+def hf_samples(
+    dataset: "datasets.Dataset",
+    channels: Iterable[Channel] = (),
+    *,
+    whole_response: bool = True,
+    mixed_templates: bool = False,
+) -> SampleBatches:
+    """Return the samples of a tokenized dataset, or of one that has the shards' columns.
 
     Args:
         whole_response: Keeps the channels of tokenized rows lined up with `input_ids`, so that no sample has a prompt.
     """
     if isinstance(dataset, dict):
         raise ConfigError(f"the data has the splits {list(dataset)}. Choose one, as in data[{next(iter(dataset))!r}].")
-    names, channels = set(dataset.column_names), merge_channels(channels)
-    is_tokenized = "input_ids" in {name.strip().lower() for name in names}
-    if not is_tokenized and not names >= {"tokens", "response_length"}:
+    reader = _HubReader(dataset, merge_channels(channels), whole_response, mixed_templates)
+    return SampleBatches(keep_apart(reader.scoped_batches()), lambda: reader.facts, reader.records)
+
+
+class _HubReader:
+    def __init__(
+        self, dataset: "datasets.Dataset", channels: tuple[Channel, ...], whole_response: bool, mixed_templates: bool
+    ) -> None:
+        names = set(dataset.column_names)
+        self._is_tokenized = "input_ids" in {name.strip().lower() for name in names}
+        if not self._is_tokenized and not names >= {"tokens", "response_length"}:
+            raise ConfigError(
+                f"the dataset has the columns {sorted(names)}, but no input_ids. Tokenize it, or use "
+                "`datastream convert`."
+            )
+        self._dataset, self._channels = dataset, channels
+        self._whole_response, self._mixed_templates = whole_response, mixed_templates
+        self._stated: dict[Any, _RowOrigin | None] = {None: None}
+        self._ignored: set[str] = set()
+        self.facts = hf_facts(dataset, mixed_templates)
+        self.records: deque[SourceRecord | None] | None = deque() if _RECORD_ID in names else None
+
+    def scoped_batches(self) -> Iterator[tuple[pa.RecordBatch, str | None]]:
+        first = 0
+        for table in self._dataset.with_format("arrow").iter(_ROWS_AT_ONCE):
+            texts = table[_PROVENANCE].to_pylist() if _is_text(table, _PROVENANCE) else [None] * len(table)
+            start = 0
+            for stated, run in groupby(map(self._row_origin, texts)):
+                rows = table.slice(start, len(list(run)))
+                rows = rows.drop_columns(_PROVENANCE) if stated else rows
+                yield from ((batch, stated and stated.scope) for batch in self._batches(rows, first + start))
+                start += len(rows)
+            first += len(table)
+        if self._ignored:
+            message = f"the columns {sorted(self._ignored)} are ignored. Remove them with remove_columns."
+            warnings.warn(message, DatastreamWarning, stacklevel=2)
+
+    def _row_origin(self, text: str | None) -> _RowOrigin | None:
+        if text is None or not text.startswith('{"scope":'):  # another dataset's column may have the same name
+            return None
+        if text not in self._stated:
+            try:
+                stated = self._stated[text] = msgspec.json.decode(text, type=_RowOrigin)
+            except msgspec.DecodeError as error:
+                raise ConfigError(f"{_PROVENANCE} is not as datastream writes it: {error}.") from None
+            parts = [("an earlier row", self.facts), ("a later row", Facts(stated.origin, stated.scorers))]
+            self.facts = common_facts(parts, self._mixed_templates)
+            self._channels = merge_channels(self._channels, (spec.channel() for spec in stated.channels))
+        return self._stated[text]
+
+    def _batches(self, table: pa.Table, first: int) -> Iterator[pa.RecordBatch]:
+        ids: list[str | None] = [None] * len(table)
+        if _is_text(table, _RECORD_ID):
+            ids, table = table[_RECORD_ID].to_pylist(), table.drop_columns(_RECORD_ID)
+        if _PROVENANCE in table.column_names and table[_PROVENANCE].null_count == len(table):
+            table = table.drop_columns(_PROVENANCE)
+        if not self._is_tokenized:
+            self._note_records(ids)
+            yield _from_own_columns(table, self._channels, first)
+            return
+        for part in import_rows(table, self._channels, whole_response=self._whole_response):
+            if isinstance(part, BadRow):
+                raise SampleError(f"sample {first + part.row}: {part.reason}")
+            for name in part.unused:
+                _check_can_ignore(table.field(name))
+            self._ignored.update(part.unused)
+            self._note_records([ids[row] for row in part.rows.tolist()])
+            yield part.batch
+
+    def _note_records(self, ids: list[str | None]) -> None:
+        if self.records is not None:
+            known = (int(text, 16) if re.fullmatch("[0-9a-f]{16}", text or "") and text else None for text in ids)
+            self.records.extend(SourceRecord(record_id, None, None, None) for record_id in known)
+
+
+def _is_text(table: pa.Table, name: str) -> bool:
+    return name in table.column_names and table[name].type in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def _check_can_ignore(column: pa.Field) -> None:
+    """A list of numbers is most likely labels, a mask or weights, and a label says whether an answer is good."""
+    item = getattr(column.type, "value_type", pa.null())
+    is_numbers = pa.types.is_integer(item) or pa.types.is_floating(item) or pa.types.is_boolean(item)
+    if (is_numbers and column.name not in _HARMLESS_LISTS) or column.name.lower() == "label":
         raise ConfigError(
-            f"the dataset has the columns {sorted(names)}, but no input_ids. Tokenize it, or use `datastream convert`."
+            f"the column {column.name} may say what to train, but would be ignored. Rename it to labels, loss_mask, "
+            "loss_weights or reward, declare it in write_dataset(channels=...), or remove it."
         )
-    first, unused = 0, set[str]()
-    for table in dataset.with_format("arrow").iter(_ROWS_AT_ONCE):
-        if is_tokenized:
-            for part in import_rows(table, channels, whole_response=whole_response):
-                if isinstance(part, BadRow):
-                    raise SampleError(f"sample {first + part.row}: {part.reason}")
-                unused |= part.unused.keys()
-                yield part.batch
-        else:
-            yield _from_own_columns(table, channels, first)
-        first += len(table)
-    if unused:
-        message = (
-            f"the columns {sorted(unused)} are ignored. To keep one that has a value for each token, "
-            "declare it in write_dataset(channels=...). Remove the others with remove_columns."
-        )
-        warnings.warn(message, DatastreamWarning, stacklevel=2)
 
 
 def _from_own_columns(table: pa.Table, channels: tuple[Channel, ...], first: int) -> pa.RecordBatch:

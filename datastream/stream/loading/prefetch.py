@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datastream.errors import ConfigError
-from datastream.plan.planner import Planner, Step
+from datastream.plan.planner import PlannedStep, Planner
 from datastream.sample.samples import SampleSequence
 from datastream.store.manifest import FileEntry
 from datastream.store.objects.background import Background
@@ -49,7 +49,7 @@ class Prefetcher:
     def __reduce__(self) -> tuple[Any, ...]:
         return Prefetcher, (self._samples, self._planner)
 
-    def prepare(self, step: Step, upcoming: range) -> None:
+    def prepare(self, step: PlannedStep, upcoming: range) -> None:
         """Call before a step is read. `upcoming` has the numbers of that step and of those after it."""
         number, (steps, shards) = upcoming[0], self._arranged
         if number in steps and shards.issuperset(self._remote_shards(step.samples)):
