@@ -19,6 +19,7 @@ from datastream.model.looped.protocol import LoopedModel, is_looped
 from datastream.model.probe import MODEL_ERRORS, agree, forked_probe, image_probe, on_trial, probe, rounding
 from datastream.model.traits import decoder_of, has_long_rope, mixing_problem, text_config, without_adapters
 from datastream.model.vision import ImageInputs, check_reads
+from datastream.model.wrapping import restore_wrappers
 from datastream.sample.images.settings import ImageSettings
 from datastream.stream.batch import Batch
 
@@ -85,17 +86,19 @@ class TransformersBodyAndHead(BodyAndHead):
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.head = Head(model, scale, getattr(config, "final_logit_softcapping", None))
         self.packing_problem = "it has not been tried"
+        self._has_mixers = False
         self._image_problems: dict[str, str | None] = {}
         # FlashAttention takes only half precision, in which a trial sees less.
         is_replaced = "flash" in str(config._attn_implementation) and model.is_backend_compatible()
         with AttentionSwitch(config, "eager" if is_replaced else None), on_trial(model):
+            restore_wrappers(model)  # of an earlier scorer
             if not self._head_is_known(as_passed):
                 self.body, self.head = model, Head(None)
             if has_long_rope(model):
                 self.packing_problem = "its rotary embedding, LongRoPE, depends on the longest sample in the row"
             else:
-                has_mixers = separate_mixers(decoder_of(model))
-                self.packing_problem = mixing_problem(model, has_mixers) or self._tried_packing_problem()
+                self._has_mixers = separate_mixers(decoder_of(model))
+                self.packing_problem = mixing_problem(model, self._has_mixers) or self._tried_packing_problem()
             self.sharing_problem = self.packing_problem or self._tried_sharing_problem()
 
     @compiles_only_callees
@@ -120,7 +123,7 @@ class TransformersBodyAndHead(BodyAndHead):
         if alone and (self.packing_problem or not (self._ignores_its_cap or images)):
             return self._own_attention(), {"input_ids": row.input_ids} | seen
         current = RowPass(row, self._config)
-        return current, current.model_inputs() | seen
+        return current, current.model_inputs(self._has_mixers) | seen
 
     @property
     def _ignores_its_cap(self) -> bool:

@@ -4,10 +4,18 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+from torch._dynamo import config as dynamo_config
+from torch.fx.experimental import _config as shape_config
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-# Each kind of layer has a graph with gradients and one without, for each model. PyTorch would stop at 8.
-_MOST_GRAPHS = 64
+_DYNAMO_SETTINGS = {
+    # Each kind of layer has a graph with gradients and one without, for each model. PyTorch would stop at 8.
+    "recompile_limit": 64,
+    # A layer's scale and epsilon never change. Finding that out would take two more tracings.
+    "specialize_float": True,
+    # The Hub's kernels note which layer is running, which would leave a layer that checkpoints itself uncompiled.
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+}
 
 
 def uncompiled(function: _Function) -> _Function:
@@ -28,7 +36,8 @@ class Compiler:
 
     @compiles_only_callees
     def __call__(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-        with torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS):
+        # With duck shapes, two sizes that are equal by chance would be taken for one.
+        with dynamo_config.patch(_DYNAMO_SETTINGS), shape_config.patch(use_duck_shape=False):
             return self._call(function, *arguments, **options)
 
 

@@ -98,11 +98,8 @@ class Head:
             wanted = torch.cat([wanted, _checked_ids(targets.pick(ids).long(), vocabulary)], 1)
         copies = math.prod(leading)
         rows = (np.arange(copies)[:, None] * count + targets.rows).ravel()
-        score = functools.partial(self._score_chunk, temperature=temperature, entropy=entropy, top_k=top_k)
+        score = functools.partial(self._run_chunk, temperature=temperature, entropy=entropy, top_k=top_k)
         *earlier, last = _chunks(targets.states.flatten(0, -2), rows, wanted.repeat(copies, 1), vocabulary)
-        # PyTorch would compile again for a single row or none.
-        if self.compiler is not None and len(last[0]) > 1:
-            score = functools.partial(self.compiler, score)
         # The backward pass starts with the last chunk, so only the others' logits are made twice.
         parts = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier]
         parts.append(score(*last))
@@ -114,6 +111,11 @@ class Head:
             return scores
         of_ids = (targets.spread(part[..., 1:], -2) for part in (chosen, log_probs))
         return Scores(scores.log_probs, scores.entropy, *of_ids)
+
+    def _run_chunk(self, states: Tensor, rows: Tensor, wanted: Tensor, **options: Any) -> Any:
+        if self.compiler is None or len(states) < 2:  # PyTorch would compile again for a single row or none
+            return self._score_chunk(states, rows, wanted, **options)
+        return self.compiler(self._score_chunk, states, rows, wanted, **options)
 
     def _score_chunk(
         self, states: Tensor, rows: Tensor, wanted: Tensor, *, temperature: float, entropy: bool, top_k: int

@@ -7,10 +7,9 @@ from torch import Tensor, nn
 from datastream.errors import check_temperature
 from datastream.losses import Scores
 from datastream.model.compiling import compiles_only_callees, uncompiled
+from datastream.model.guards import watch_own_loop
 from datastream.model.runner import BackendName, Runner
 from datastream.stream.batch import Batch
-
-_check_temperature = uncompiled(check_temperature)
 
 
 class LogProbModel(nn.Module):
@@ -64,7 +63,12 @@ class LogProbModel(nn.Module):
             ids: `[n, T, k]` tokens whose log-probs are wanted at each target, or a count k for the k likeliest.
             per_loop: Gives a looped model's results after each loop, as `[loops, n, T]`.
         """
-        _check_temperature(temperature)
+        self._check(batch, temperature)
         states = self.runner.states(batch, per_loop)
         scores: Scores = self.runner.parts.head.scores(states, batch, temperature, entropy, ids)
         return scores if entropy or ids is not None else scores.log_probs
+
+    @uncompiled
+    def _check(self, batch: Batch, temperature: float) -> None:
+        check_temperature(temperature)
+        watch_own_loop(self.runner.parts.model, batch)

@@ -28,7 +28,7 @@ from datastream.model.traits import (
     text_config,
 )
 from datastream.model.vision import ImageInputs
-from datastream.model.wrapping import wrap_forward
+from datastream.model.wrapping import restore_wrappers, wrap_forward
 from datastream.stream.batch import Batch
 
 BackendName = Literal["auto", "serial", "sdpa-reference", "varlen"]
@@ -84,7 +84,7 @@ class Runner:
         compiler = self.parts.head.compiler = Compiler(options)
         for layer in layers_of(self.parts.body):
             vars(layer)["compiler"] = compiler
-            wrap_forward(layer, _compiled_layer, self.parts.body, innermost=True)
+            wrap_forward(layer, _compiled_layer, innermost=True)
 
     def backend(self) -> Backend:
         """Return the backend for where the model is now, under the autocast that is on now."""
@@ -142,13 +142,21 @@ class Runner:
         """Return the hidden states that the batch's samples would have alone."""
         rows, body, idle, repeats_prefixes = self._passes(batch, per_loop)
         if repeats_prefixes:
-            return rows.predicting_states(body, idle=idle, recompute=torch.is_grad_enabled() and not self._is_sharded())
+            recompute = torch.is_grad_enabled() and not self._is_sharded()
+            return self._replayable(rows.predicting_states(body, idle=idle, recompute=recompute))
         states = []
         for row in rows.rows:
             states.append(body(row))
         for _ in range(idle):
             states.append(body(rows.rows[0])[..., :0, :])
-        return rows.join(states)
+        return self._replayable(rows.join(states))
+
+    @uncompiled
+    def _replayable(self, states: States) -> States:
+        """Activation checkpointing runs layers in the backward pass, by when they may have lost their wrappers."""
+        if states.values.requires_grad:
+            states.values.register_hook(functools.partial(restore_wrappers, self.parts.body))
+        return states
 
     @uncompiled
     def _is_sharded(self) -> bool:
@@ -158,6 +166,7 @@ class Runner:
     def _passes(self, batch: Batch, per_loop: bool) -> _Passes:
         self._check_takes(batch)
         parts, device = self.parts, batch["input_ids"].device
+        restore_wrappers(parts.body)
         is_tree = batch.layout == "tree"
         serial = self.backend().name == "serial" or (is_tree and not self.can_share)
         if device.type == "cuda" and (serial or batch.plan.images is not None):

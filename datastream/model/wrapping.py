@@ -5,6 +5,7 @@ transformers does so when it picks kernels from the Hub, which it does anew at `
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -12,30 +13,51 @@ from torch import nn
 from datastream.model.compiling import uncompiled
 
 
-def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], body: nn.Module, *, innermost: bool = False) -> None:
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], body: Any = None, *, innermost: bool = False) -> None:
     """Make `module(...)` run `wrapper(module, forward, ...)`. Giving the same wrapper again changes nothing.
 
-    The wrapper is restored whenever `body`, which calls the module, runs. A hook on the module itself would come too
-    late, since torch looks `forward` up first. If the other library calls what it has replaced, a wrapper runs twice.
-    A wrapper runs around those that were given before it, unless it is `innermost`.
+    A wrapper runs around those that were given before it, unless it is `innermost`. Hooks would not do: each has its
+    own id, for which `torch.compile` makes a new graph.
     """
-    wrappers = vars(module).setdefault("_wrappers", [])
-    if not wrappers:
-        body.register_forward_pre_hook(functools.partial(restore_wrappers, module))
+    wrappers = vars(module).setdefault("forward_wrappers", [])
     if wrapper not in wrappers:
         wrappers.insert(0 if innermost else len(wrappers), wrapper)
-    restore_wrappers(module)
+    _restore(module)
+
+
+def is_wrapped_by(module: nn.Module, wrapper: Callable[..., Any]) -> bool:
+    return wrapper in vars(module).get("forward_wrappers", ())
 
 
 @uncompiled
-def restore_wrappers(module: nn.Module, *unused: Any) -> None:
+def restore_wrappers(model: nn.Module, *unused: Any) -> None:
+    """Put back all wrappers in a model. If the other library calls what it has replaced, a wrapper then runs twice."""
+    for module in model.modules():
+        if "forward_wrappers" in vars(module):
+            _restore(module)
+
+
+def _restore(module: nn.Module) -> None:
     found = vars(module).get("forward")
-    if getattr(found, "func", None) is not _wrapped:
-        module.forward = functools.partial(_wrapped, module, found)
+    replaced = vars(module).setdefault("replaced_forwards", [])
+    if any(found == MethodType(_wrapping(number), module) for number in range(len(replaced))):
+        return
+    if found not in replaced:
+        replaced.append(found)
+    # As a method, it is the same in all layers to torch.compile, and it follows a copy of the module.
+    module.forward = MethodType(_wrapping(replaced.index(found)), module)
 
 
-def _wrapped(module: nn.Module, own: Callable[..., Any] | None, /, *arguments: Any, **options: Any) -> Any:
-    forward = own or functools.partial(type(module).forward, module)  # looked up late, as FSDP changes the class
-    for wrapper in vars(module)["_wrappers"]:
-        forward = functools.partial(wrapper, module, forward)
-    return forward(*arguments, **options)
+@functools.cache
+def _wrapping(number: int) -> Callable[..., Any]:
+    """Return a `forward` that runs a module's wrappers around one of those that were replaced."""
+
+    def forward(module: Any, /, *arguments: Any, **options: Any) -> Any:
+        inner = module.replaced_forwards[number]
+        if inner is None:
+            inner = functools.partial(type(module).forward, module)  # looked up late, as FSDP changes the class
+        for wrapper in module.forward_wrappers:
+            inner = functools.partial(wrapper, module, inner)
+        return inner(*arguments, **options)
+
+    return forward

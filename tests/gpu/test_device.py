@@ -3,20 +3,24 @@
 import copy
 import functools
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
-from datastream import DataStream
+from datastream import DataStream, LogProbModel, Sample
+from datastream.model.attention.kernel_trial import kernel_problem
 from datastream.train import CheckpointingConfig, LoraConfig, OptimizerConfig, PrecisionConfig, Role
 from datastream.train.modules.models import empty_model, map_model
 from tests import vision
+from tests.model.plain import gradient_of
 from tests.models import new_model
 from tests.oracle import assert_close, gradient, plain_loss
 from tests.ranks import run_on_ranks
+from tests.strategies import VOCABULARY
 from tests.train.plain import measured, trainer_of, weights_of
 from tests.trees import FOREST, groups_behind_a_prompt
-from tools.bench import padding_free
+from tools.bench import launches
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -26,7 +30,7 @@ SIZES = (
 )
 SAMPLES = [*FOREST, *groups_behind_a_prompt(prompt=300, seed=1)] if HAS_GPU else FOREST
 MAX_TOKENS = 700 if HAS_GPU else 64
-KINDS = ("llama", "gemma3_text", "mixtral", "qwen3_5_text", "lfm2", "gpt_oss")
+KINDS = ("llama", "gemma3_text", "gemma2", "mixtral", "qwen3_5_text", "lfm2", "gpt_oss")
 ADAMW = OptimizerConfig(lr=1e-3, eps=1e-3, max_grad_norm=0)
 RECOMPUTED = CheckpointingConfig(apply_to=[0])
 
@@ -65,8 +69,9 @@ def step_of(trainer, layout):
 @pytest.mark.parametrize("kind", KINDS if HAS_GPU else ("gemma3_text", "gpt_oss"))
 def test_packed_rows_and_trees_have_the_plain_gradient(kind, autocast):
     trainer = prepared(model := copy.deepcopy(model_of(kind)), autocast)
-    is_varlen = HAS_GPU and autocast and kind != "gpt_oss"
+    is_varlen = HAS_GPU and autocast and kind != "gemma2"
     assert trainer.backend()[0] == ("varlen" if is_varlen else "sdpa-reference"), trainer.backend()[1]
+    assert "written out" not in trainer.backend()[1]
     for layout in ("packed", "tree"):
         assert_close(measured(trainer, model, step_of(trainer, layout))[1].cpu(), plain(kind), tolerance(autocast))
 
@@ -77,6 +82,52 @@ def test_images_have_the_plain_gradient(kind, autocast):
     trainer = prepared(model := vision.vision_model(kind), autocast)
     actual = measured(trainer, model, vision.conversations(kind)[0])[1].cpu()
     assert_close(actual, vision.plain_step(kind)[1], tolerance(autocast))
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("kernel", "dtype"),
+    [("varlen", torch.bfloat16), ("varlen", torch.float16), ("sdpa", torch.bfloat16), ("sdpa", torch.float32)],
+)
+def test_each_attention_kernel_passes_its_trial(kernel, dtype, head_size):
+    assert kernel_problem(kernel, torch.device("cuda", 0), dtype, head_size) is None
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "lfm2"])
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_a_micro_batch_has_the_plain_gradient_and_never_makes_the_host_wait(kind, is_compiled):
+    scorer = LogProbModel(copy.deepcopy(model_of(kind)).cuda())
+    if is_compiled:
+        scorer.compile()
+    for layout in ("packed", "tree"):
+        batches = DataStream(SAMPLES, len(SAMPLES), layout=layout, device="cuda").steps(MAX_TOKENS)[0]
+        for mode in ("default", "error"):  # the first round tries the kernels, and compiles
+            torch.cuda.set_sync_debug_mode(mode)
+            try:
+                for batch in batches:
+                    launches.micro_batch(scorer, batch)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            assert_close(gradient_of(scorer).cpu(), plain(kind), tolerance(autocast=True))
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="there is no GPU")
+def test_a_wide_tree_takes_the_memory_of_a_packed_batch():
+    scorer = LogProbModel(new_model(**SIZES | {"hidden_size": 1024, "num_attention_heads": 16}).cuda())
+    rng = np.random.default_rng(0)
+    prompt = rng.integers(VOCABULARY, size=500).tolist()
+    tree = [Sample([*prompt, *rng.integers(VOCABULARY, size=4)], 4) for _ in range(500)]
+    packed = [Sample(rng.integers(VOCABULARY, size=500), 250) for _ in range(4)]
+    peaks = {}
+    for layout, samples in (("packed", packed), ("tree", tree)) * 2:  # the first round makes the gradients
+        batch = DataStream(samples, len(samples), layout=layout, device="cuda")[0]
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        launches.micro_batch(scorer, batch)
+        peaks[layout] = torch.cuda.max_memory_allocated() - before
+    assert peaks["tree"] <= 1.5 * peaks["packed"]
 
 
 def loaded(folder):
@@ -142,9 +193,3 @@ def test_an_adapter_that_is_trained_in_bfloat16_merges_into_a_model_with_its_los
         plain_loss(map_model(str(folder / name)), SAMPLES, range(len(SAMPLES))) for name in ("model", "merged")
     )
     assert abs(after - loss) < (before - after) / 2
-
-
-@pytest.mark.skipif(HAS_GPU, reason="make test-gpu runs it at full size")
-def test_the_timed_step_agrees_with_transformers_padding_free_path(tmp_path):
-    (row,) = padding_free.run(tmp_path, 1, 1)  # which compares the losses and the gradient norms
-    assert row["peer"] == "transformers, padding-free, sdpa, cpu"

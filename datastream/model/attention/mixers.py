@@ -1,6 +1,5 @@
 """Recurrent, convolutional and state-space layers in a packed row or a tree. Each runs over one path at a time."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -11,7 +10,7 @@ from torch.utils.module_tracker import ModuleTracker
 from datastream.errors import ConfigError
 from datastream.model.attention.transformers_hook import PASS_KEYWORD, RowPass
 from datastream.model.compiling import compiles_only_callees, uncompiled
-from datastream.model.wrapping import restore_wrappers, wrap_forward
+from datastream.model.wrapping import wrap_forward
 
 _LAYERS_PASS: ContextVar[RowPass | None] = ContextVar("pass", default=None)
 _IS_ON_PATHS = ContextVar("is on paths", default=False)
@@ -21,8 +20,8 @@ def separate_mixers(body: nn.Module) -> bool:
     """Make the body's mixers follow a `RowPass`, and tell whether it has any. Without a pass they run as before."""
     found = list(_mixers(body))
     for layer, mixer in found:
-        wrap_forward(mixer, _mix, body)
-        wrap_forward(layer, _hand_on, body)
+        wrap_forward(mixer, _mix)
+        wrap_forward(layer, _hand_on)
     return bool(found)
 
 
@@ -40,19 +39,9 @@ def _hand_on(layer: nn.Module, forward: Callable[..., Any], /, *arguments: Any, 
     """Bring the pass to the mixer even if the layer passes no keyword arguments on to it."""
     before = _LAYERS_PASS.set(options.get(PASS_KEYWORD))
     try:
-        output = forward(*arguments, **options)
+        return forward(*arguments, **options)
     finally:
         _LAYERS_PASS.reset(before)
-    states = output[0] if isinstance(output, tuple) else output
-    if isinstance(states, Tensor) and states.requires_grad:  # checkpointing runs the layer again without the body
-        states.register_hook(functools.partial(_restore_mixers, layer))
-    return output
-
-
-@uncompiled
-def _restore_mixers(layer: nn.Module, gradient: Tensor) -> None:
-    for _, mixer in _mixers(layer):
-        restore_wrappers(mixer)
 
 
 @uncompiled

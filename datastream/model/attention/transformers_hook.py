@@ -1,6 +1,7 @@
 """Attention by segment for transformers models, through their attention and mask interfaces."""
 
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from datastream.errors import ConfigError
 from datastream.model.attention.attend import Scoring
 from datastream.model.attention.rows import PackedRow
 from datastream.model.compiling import uncompiled
+from datastream.model.wrapping import is_wrapped_by, wrap_forward
 
 BY_SEGMENT, PASS_KEYWORD = "datastream_segments", "datastream_pass"
 _EXTRA_INPUTS = {"position_bias": "a bias by position", "alibi": "ALiBi"}
@@ -51,41 +53,29 @@ class RowPass(AttentionSwitch):
     def __init__(self, row: PackedRow, config: Any) -> None:
         super().__init__(config, BY_SEGMENT)
         self.row = row
-        self.is_replayed = False
 
-    def model_inputs(self) -> dict[str, Any]:
+    def model_inputs(self, has_mixers: bool) -> dict[str, Any]:
         input_ids = self.row.input_ids
         # Without a mask, transformers would look for the samples' boundaries itself, and wait for the device to do it.
         mask = input_ids.new_ones(input_ids.shape)
+        if has_mixers:  # for those, it would wait to see whether a mask of two dimensions has any padding
+            mask = mask[None]
         inputs = {"input_ids": input_ids, "position_ids": self.row.position_ids, "attention_mask": mask}
         return inputs | {PASS_KEYWORD: self}
 
 
 def attention_modules(body: nn.Module) -> list[nn.Module]:
     """Return the modules that have attended over a packed row so far."""
-    return [module for module in body.modules() if "follows_replays" in vars(module)]
+    return [module for module in body.modules() if is_wrapped_by(module, _switch_on_replay)]
 
 
-def _follow_replays(module: nn.Module) -> None:
+def _switch_on_replay(module: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """Activation checkpointing calls a module again inside `backward()`, with the same arguments. Switch then too."""
-    if "follows_replays" not in vars(module):
-        vars(module)["follows_replays"] = True
-        module.register_forward_pre_hook(_before_attention, with_kwargs=True)
-        module.register_forward_hook(_after_attention, with_kwargs=True, always_call=True)
-
-
-def _before_attention(module: nn.Module, arguments: Any, options: dict[str, Any]) -> None:
     current = options.get(PASS_KEYWORD)
-    if current is not None and not current.is_active:
-        current.__enter__()
-        current.is_replayed = True
-
-
-def _after_attention(module: nn.Module, arguments: Any, options: dict[str, Any], output: Any) -> None:
-    current = options.get(PASS_KEYWORD)
-    if current is not None and current.is_replayed:
-        current.is_replayed = False
-        current.__exit__()
+    if current is None or current.is_active:
+        return forward(*arguments, **options)
+    with current:
+        return forward(*arguments, **options)
 
 
 class _Pattern(NamedTuple):
@@ -126,7 +116,7 @@ def _attend(
         if isinstance(others[name], Tensor):
             raise ConfigError(f"its attention uses {_EXTRA_INPUTS.get(name, name.replace('_', ' '))}")
     if not torch.compiler.is_compiling():  # the trial has done it by then
-        _follow_replays(module)
+        wrap_forward(module, _switch_on_replay)
     window = None if attention_mask is None else attention_mask.window
     return datastream_pass.row.attend(query, key, value, Scoring(scaling, window, softcap, dropout, s_aux)), None
 
