@@ -16,7 +16,16 @@ _LISTED = 5
 _ONLY_FOR_TRAINING = (
     *("cp", "strategy", "eval_data", "eval_every", "eval_on_start", "save_every", "save_dtype", "publish_every"),
     *("tensorboard", "wandb", "loss.correction", "loss.distill_coef", "old_log_probs", "passes", "mini_batches"),
-    *("bad_rollouts", "old_rollouts", "tls_root", "reward_key", "queue_timeout", "compile"),
+    *(
+        "bad_rollouts",
+        "old_rollouts",
+        "tls_root",
+        "reward_key",
+        "queue_timeout",
+        "compile",
+        "refill",
+        "max_sampler_gap",
+    ),
 )
 
 

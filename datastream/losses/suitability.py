@@ -40,6 +40,20 @@ def check_signal_is_used(objective: Objective, present: Container[str]) -> None:
         )
 
 
+def check_temperatures(samples: SampleSequence, objective: Objective, temperature: float) -> None:
+    """Refuse stored log-probs that the loss would set against the model's at another temperature."""
+    for channel, scorers in samples.scorers.items():
+        if not objective.reads(channel) or channel in objective.supplied:
+            continue
+        for scorer in scorers:
+            if scorer.temperature != temperature:
+                raise ConfigError(
+                    f"the data's {channel} were computed at temperature {scorer.temperature:g}, but the model runs at "
+                    f"{temperature:g}, so they would differ even for the same model. Train at that temperature, or "
+                    f"score the data again with --temperature {temperature:g}."
+                )
+
+
 def check_imitation(samples: SampleSequence) -> None:
     """Refuse data in which some answers are known to be bad, for a run that names no loss."""
     problem = imitation_problem(samples)

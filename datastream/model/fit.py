@@ -1,5 +1,6 @@
 """Whether samples and a loss fit a model. A step's guards and the checks of a whole dataset both ask here."""
 
+import re
 from collections.abc import Container
 from typing import Any
 
@@ -15,9 +16,20 @@ from datastream.model.looped.protocol import is_looped
 from datastream.model.traits import context_of, embedding_table
 from datastream.sample.channel import BUILT_IN, RESERVED_NAMES
 from datastream.sample.records import AdapterRef
+from datastream.sample.samples import SampleSequence
 
 NEEDS_NO_READER = {*RESERVED_NAMES, *BUILT_IN, "returns", "old_values", "attribution", TEACHER_IDS, TEACHER_LOG_PROBS}
 """What shapes a batch or weights every loss, and what only records how the data came about."""
+
+
+def with_source(error: Exception, samples: SampleSequence) -> Exception:
+    """Add the file and the line of the sample that an error names, if the samples know them."""
+    named = re.search(r"\bsample (\d+)\b", str(error))
+    if isinstance(error, SampleError | ConfigError) and named and int(named[1]) < len(samples):
+        place = samples.place_of(int(named[1]))
+        if place:
+            return type(error)(f"{error} The sample is from {place}.")
+    return error
 
 
 def vocabulary_size(model: Any) -> int:

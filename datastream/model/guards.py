@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from datastream.errors import ConfigError, DatastreamError, DatastreamWarning, on_all_ranks
 from datastream.losses.objective import Objective
-from datastream.losses.suitability import check_imitation, check_preferences, check_signal_is_used
+from datastream.losses.suitability import check_imitation, check_preferences, check_signal_is_used, check_temperatures
 from datastream.model import fit
 from datastream.sample.records import AdapterRef
 from datastream.stream.batch import CALL_KEYS, Batch
@@ -48,14 +48,16 @@ class _Share(NamedTuple):
     targets: int = 0
 
 
-def check_step(step: Step, objective: Objective, model: nn.Module, trainee: Trainee | None = None) -> None:
+def check_step(step: Step, objective: Objective, model: nn.Module, temperature: float, trainee: Trainee | None) -> None:
     """Refuse a step whose gradient would not be that of a plain loop over its samples. The ranks meet once."""
     try:
         _check_own_batches(step, objective, model, trainee)
+        if step.builder is not None:
+            check_temperatures(step.builder.source.samples, objective, temperature)
         targets = sum(int(batch.cpu_targets().sum()) for batch in step)
         share = _Share(None, zlib.crc32(repr(_facts(step[0])).encode()), targets)
     except (DatastreamError, OSError) as error:
-        share = _Share(error)
+        share = _Share(error if step.builder is None else fit.with_source(error, step.builder.of_stream.source.samples))
     shares = gather_over_step(share, step.parallel)
     failures = [each.failure for each in shares if each.failure is not None]
     if failures:

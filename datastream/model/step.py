@@ -139,7 +139,7 @@ class StepRunner:
         """Check a step, and return it on the model's device, with what the reference says of it."""
         check_temperature(self.temperature)
         objective = self.objective if self.reference is None else self.objective.supplying(REFERENCE)
-        guards.check_step(step, objective, self.model, self.trainee)
+        guards.check_step(step, objective, self.model, self.temperature, self.trainee)
         batches = [_on_device_of(self.model, batch) for batch in step]
         if self.reference is not None and not step.skip:
             batches = [batch.with_channels(ref_log_probs=self._reference_scores(batch)) for batch in batches]

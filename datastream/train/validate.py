@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from datastream.convert.chat.vision import load_vision
+from datastream.convert.chat.vision import load_vision, with_sizes_of
 from datastream.convert.converter import default_template, origin_of
-from datastream.errors import ConfigError, DatastreamError, DatastreamWarning, SampleError
+from datastream.errors import ConfigError, DatastreamWarning, SampleError
 from datastream.losses.objective import Objective
-from datastream.losses.suitability import check_imitation, check_preferences, check_signal_is_used
+from datastream.losses.suitability import check_imitation, check_preferences, check_signal_is_used, check_temperatures
 from datastream.model import fit
 from datastream.model.vision import check_reads
 from datastream.sample.channel import BUILT_IN, TOKENS, merge_channels
@@ -28,7 +28,7 @@ BAD_DATA = (SampleError, ConfigError)
 
 def problems(
     samples: SampleSequence, objective: Objective | None, model: Any, config: TrainConfig
-) -> Iterator[DatastreamError]:
+) -> Iterator[Exception]:
     """Yield the first problem of each kind with the objective, and then with the model. Either may be None.
 
     It reads local samples once. Remote ones are not fetched for it: the guards of each step see those.
@@ -42,7 +42,7 @@ def problems(
         try:
             check()
         except BAD_DATA as error:
-            yield error
+            yield fit.with_source(error, samples)
 
 
 def refuse_problems(samples: SampleSequence, objective: Objective | None, model: Any, config: TrainConfig) -> None:
@@ -65,6 +65,7 @@ def _check_signal(samples: SampleSequence, objective: Objective, config: TrainCo
     if objective.config.name is None and not samples.is_remote:
         check_imitation(samples)
     check_signal_is_used(objective, samples.schema.names)
+    check_temperatures(samples, objective, config.temperature)
     _check_are_set(samples, objective.channels(channels_of(samples)))
 
 
@@ -136,7 +137,7 @@ def check_tokenizer(samples: SampleSequence, tokenizer: Any) -> None:
     """Refuse samples that are known to be from another tokenizer or image processor than the model's."""
     settings = samples.image_processor
     own_settings = _image_settings(tokenizer) if settings and tokenizer is not None else None
-    cause = difference(settings, own_settings) if settings and own_settings else None
+    cause = difference(settings, with_sizes_of(settings, own_settings)) if settings and own_settings else None
     if cause:
         raise ConfigError(
             f"the data's image processor is not that of {tokenizer.name_or_path}: {cause}. Convert the data with the "

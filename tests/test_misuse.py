@@ -1,0 +1,211 @@
+"""One table of misuses, through every public route. Each is exact, or is refused with the same message everywhere."""
+
+import dataclasses
+import pickle
+import re
+
+import pytest
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from transformers import TrainingArguments
+
+from datastream import DataStream, LogProbModel, Parallel, Sample, evaluate, step_backward, write_dataset
+from datastream.attribution import attribute
+from datastream.errors import ConfigError, DatastreamError
+from datastream.interop.transformers import StreamTrainer
+from datastream.train import LossConfig, Role, TrainConfig
+from tests.model.plain import gradient_of
+from tests.oracle import assert_close, gradient, plain_loss
+from tests.ranks import run_on_ranks
+from tests.train.plain import ROLLOUTS, SFT, TAUGHT, fresh, measured, trainer_of, weights_of, without
+
+PPO, KL = LossConfig(name="ppo"), LossConfig(name="ppo", kl_coef=0.1)
+GOOD = ROLLOUTS[0]
+PLAIN = Sample([1, 2, 3], 2, reward=1, group_id="q")
+
+
+def steps(data=ROLLOUTS, batch_size=None, max_tokens=20, **options):
+    return DataStream(data, batch_size, layout="packed", shuffle=False, **options).steps(max_tokens)
+
+
+def unmasked():
+    step = steps()[0]
+    step[0]["loss_mask"] = torch.zeros_like(step[0]["loss_mask"])
+    return step
+
+
+def in_step_backward(model, step, loss, folder):
+    return step_backward(LogProbModel(model), step, loss)["loss"], gradient_of(model)
+
+
+def in_evaluate(model, step, loss, folder):
+    return evaluate(LogProbModel(model), [step], loss)["loss"], None
+
+
+def in_update(model, step, loss, folder):
+    metrics, actual = measured(trainer_of(model, loss=loss), model, step)
+    return metrics["loss"], actual
+
+
+def in_measure(model, step, loss, folder):
+    return trainer_of(model, loss=loss).measure([step])["loss"], None
+
+
+def in_stream_trainer(model, step, loss, folder):
+    class Misused(StreamTrainer):
+        def get_batch_samples(self, *_):
+            return [type(steps()[0])([step] if hasattr(step, "keys") else step)], None
+
+    settings = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no", "max_steps": 1}
+    arguments = TrainingArguments(str(folder), optim="sgd", learning_rate=1.0, max_grad_norm=0, **settings)
+    before = weights_of(model).clone()
+    value = Misused(model, arguments, train_dataset=steps(), loss=loss).train().training_loss
+    return value, before - weights_of(model)
+
+
+ROUTES = [in_step_backward, in_evaluate, in_update, in_measure, in_stream_trainer]
+# What is wrong with the data: the samples, the loss, and what the message says.
+OF_DATA = {
+    "a token that the model lacks": ([GOOD, dataclasses.replace(GOOD, tokens=[50] * 13)], SFT, "1 has the token 50"),
+    "a sample over the context": ([GOOD, dataclasses.replace(GOOD, tokens=[1] * 129)], SFT, "context is 128"),
+    "a channel that one sample lacks": ([GOOD, without(GOOD, "advantages")], PPO, "sample 1: advantages is unset"),
+    "a channel that all lack": ([without(GOOD, "old_log_probs", "rollout_log_probs")], PPO, "no sample sets it"),
+    "advantages without a loss": ([GOOD], LossConfig(), "advantages, which cross_entropy would ignore"),
+    "a teacher that the loss ignores": (TAUGHT, PPO, "teacher_log_probs, which ppo would ignore.*--distill-coef"),
+    "bad answers without a loss": ([PLAIN, dataclasses.replace(PLAIN, reward=0)], LossConfig(), "differ.*--loss dpo"),
+    "half a pair": ([PLAIN], LossConfig(name="simpo"), "'q' .sample 0. is not a preference pair"),
+}
+OF_STEPS = {
+    "half a step": (lambda: steps()[0][:2], SFT, "Pass all of its micro-batches"),
+    "one micro-batch": (lambda: steps()[0][0], SFT, "Pass all of its micro-batches"),
+    "one micro-batch for another": (lambda: [*steps()[0][1:], steps()[0][1]], SFT, "once each"),
+    "two steps": (lambda: [*steps(batch_size=4)[0], *steps(batch_size=4)[1]], SFT, "different steps"),
+    "no batch": (list, SFT, "the step is empty"),
+    "a mask that was changed": (unmasked, SFT, "set their loss_weights to 0"),
+    "a filter under a KL term": (lambda: steps(filter_zero_advantages=True)[0], KL, "filter_zero_advantages off"),
+    "a share without its ranks": (lambda: steps(parallel=Parallel(0, 2))[0], SFT, "no process group"),
+}
+REFUSED = OF_STEPS | {
+    name: (lambda data=data: steps(data, max_tokens=200, keep_groups="step")[0], loss, cause)
+    for name, (data, loss, cause) in OF_DATA.items()
+}
+EXACT = {
+    "a step": lambda: steps()[0],
+    "a list, backwards": lambda: steps()[0][::-1],
+    "one batch that is a whole step": lambda: DataStream(ROLLOUTS)[0],
+    "a step from another process": lambda: pickle.loads(pickle.dumps(steps()[0])),
+    "a tree": lambda: DataStream(ROLLOUTS, layout="tree").steps(20)[0],
+}
+
+
+def message_of(call, *arguments):
+    with pytest.raises(DatastreamError) as refused:
+        call(*arguments)
+    return str(refused.value)
+
+
+@pytest.mark.parametrize("misuse", REFUSED)
+def test_a_misuse_is_refused_alike_on_every_route_and_changes_nothing(misuse, tmp_path, run):
+    make, loss, cause = REFUSED[misuse]
+    model = fresh()
+    messages = {message_of(route, model, make(), loss, tmp_path) for route in ROUTES}
+    if misuse in OF_DATA:
+        data = write_dataset(tmp_path / "data", OF_DATA[misuse][0]).location
+        messages.add(message_of(attribute, model, data, [PLAIN], TrainConfig(loss=loss)))
+        model.save_pretrained(tmp_path / "model")
+        commands = [("train", "--out", tmp_path / "run", *(("--loss", loss.name) if loss.name else ()))]
+        for command, *options in [*commands, ("score",)] if loss is SFT else commands:
+            printed = run(command, data, "--model", tmp_path / "model", *options)[2]
+            messages.add(printed.rpartition("error: ")[2].strip())
+        assert not (tmp_path / "run").exists()
+    (message,) = messages
+    assert re.search(cause, message)
+    assert weights_of(model).equal(weights_of(fresh()))
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.parametrize("use", EXACT)
+@pytest.mark.parametrize("route", ROUTES)
+def test_any_form_of_a_whole_step_is_exact_on_every_route(use, route, tmp_path):
+    model = fresh()
+    expected = plain_loss(model, ROLLOUTS, range(len(ROLLOUTS)))
+    plain = gradient(expected, model.parameters())
+    value, actual = route(model, EXACT[use](), SFT, tmp_path)
+    assert value == pytest.approx(expected.item(), rel=1e-5)
+    if actual is not None:
+        assert_close(actual, plain)
+
+
+def test_a_step_without_targets_needs_no_care():
+    model = fresh()
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.5)
+    assert step_backward(LogProbModel(model), DataStream([Sample([1, 2], 0)])[0]) == {"loss": 0}
+    optimizer.step()
+    assert weights_of(model).equal(weights_of(fresh()))
+
+
+def test_a_bare_model_is_told_to_be_wrapped():
+    with pytest.raises(ConfigError, match=r"LogProbModel\(model\)"):
+        step_backward(fresh(), steps()[0], SFT)
+
+
+def by_hand(scorer, step):
+    for batch in step:
+        (-(scorer(batch) * batch.token_weights()).sum() * batch.loss_scale).backward()
+
+
+def by_own_forward(wrapped, step):
+    for batch in step:
+        (wrapped(**batch.model_inputs(wrapped)).logits.sum() * batch.token_weights().sum()).backward()
+
+
+def misuses_on_ranks():
+    """Return, for each misuse, the messages of all routes."""
+    rank, share = torch.distributed.get_rank(), {"parallel": Parallel.from_world()}
+
+    def in_loop(run_step, wrap, step):
+        model = fresh()
+        scorer, optimizer = wrap(model), torch.optim.SGD(model.parameters(), 0.1)
+        message = message_of(lambda: (run_step(scorer, step), optimizer.step()))
+        assert weights_of(model).equal(weights_of(fresh()))
+        return message
+
+    def by_runner(scorer, step):
+        step_backward(scorer, step, SFT)
+
+    def wrapped(model):
+        return DistributedDataParallel(LogProbModel(model))
+
+    def wrapped_beside(model):
+        scorer = LogProbModel(model)
+        scorer.beside = [DistributedDataParallel(model)]  # as accelerator.prepare(model) leaves it
+        return scorer
+
+    def on_all_routes(step):
+        routes = [(by_runner, wrapped), (by_hand, wrapped), (by_own_forward, DistributedDataParallel)]
+        trained = message_of(trainer_of(fresh()).update, Role.ACTOR, step)
+        return {trained, *(in_loop(*route, step) for route in routes)}
+
+    loader = DataStream(ROLLOUTS, 4, **share).steps().loader()
+    if rank == 0:
+        list(loader)
+    own_data = [Sample([1, 2 + rank, 3], 2)] * 4
+    bad = [GOOD, dataclasses.replace(GOOD, tokens=[50] * 13)]
+    return {
+        "seed is 0 on one and 1 on another": on_all_routes(DataStream(ROLLOUTS, 4, seed=rank, **share).steps()[0]),
+        "count of passes over the loader is 1 on one and 0": on_all_routes(next(iter(loader))),
+        "the data is": on_all_routes(DataStream(own_data, **share).steps()[0]),
+        "have not added up their gradients": {
+            in_loop(run_step, wrap, steps(**share)[0])
+            for run_step in (by_runner, by_hand)
+            for wrap in (wrapped_beside, LogProbModel)
+        },
+        "sample 1 has the token 50": {in_loop(by_runner, wrapped, steps(bad, **share)[0])},
+    }
+
+
+def test_ranks_that_disagree_or_do_not_share_their_gradients_are_refused_alike_before_the_first_update():
+    first, second = run_on_ranks(misuses_on_ranks, 2)
+    assert first == second
+    for cause, (message,) in first.items():
+        assert cause in message
