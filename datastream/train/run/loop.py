@@ -15,13 +15,13 @@ import torch.distributed as dist
 from datastream.errors import ConfigError, DatastreamError, TrainingError
 from datastream.losses.objective import Objective
 from datastream.losses.tokens import REFERENCE
+from datastream.model.traits import decoder_of, layers_of
 from datastream.sample.samples import SampleSequence
 from datastream.stream.parallel import world
 from datastream.stream.step import Step
 from datastream.train import validate
 from datastream.train.config import TrainConfig
 from datastream.train.feeds import DatasetFeed, Feed
-from datastream.train.modules.layers import body_of, layers_of
 from datastream.train.modules.models import checked_device, empty_model, map_model, tokenizer_of, with_token_ids
 from datastream.train.modules.selector import select_layers
 from datastream.train.ranks import Ranks
@@ -85,13 +85,16 @@ class TrainingRun:
         with self._ranks.together():
             models = _load_models(config, REFERENCE in objective.supplied, self._ranks)
         _check_models(config, models, tokenizer, data, list(held_out.values()))
+        self._data, self._own_tokenizer = data, tokenizer
         self._tokenizer = with_template_of(data, tokenizer, allow_changes)
         self.step, self.steps = 0, len(self._feed)
         self.config = self._settled(config, objective, tokenizer)
         if self._saved is not None:
             self.folder.check_same_run(self.config, allow_changes)
-        self._body = body_of(models[Role.ACTOR])
+        self._body = decoder_of(models[Role.ACTOR])
         self.trainer = Trainer(models, msgspec.structs.replace(self.config, steps=self.steps * self._updates.most))
+        for samples in filter(None, [data, *held_out.values()]):
+            self.trainer.check_stored_reference(samples)
         self._feed.prepare(self.trainer, models, tokenizer)
         self._evaluation.plan(self.trainer)
         torch.manual_seed(config.seed + self._ranks.rank)  # or all ranks would drop the same units
@@ -193,7 +196,7 @@ class TrainingRun:
         with self._ranks.together():
             if self._ranks.is_first:
                 weights.discard(new)
-        self.trainer.save_model(new, tokenizer=self._tokenizer)
+        self.trainer.save_model(new, tokenizer=self._own_tokenizer, data=self._data, allow_changes=self._allow_changes)
         with self._ranks.together():
             if self._ranks.is_first:
                 weights.discard(model)
