@@ -13,6 +13,7 @@ from datastream import DataStream, LogProbModel, Parallel, Sample, evaluate, ste
 from datastream.attribution import attribute
 from datastream.errors import ConfigError, DatastreamError
 from datastream.interop.transformers import StreamTrainer
+from datastream.losses import kl_penalty
 from datastream.train import LossConfig, Role, TrainConfig
 from tests.model.plain import gradient_of
 from tests.oracle import assert_close, gradient, plain_loss
@@ -142,6 +143,12 @@ def test_a_step_without_targets_needs_no_care():
     assert step_backward(LogProbModel(model), DataStream([Sample([1, 2], 0)])[0]) == {"loss": 0}
     optimizer.step()
     assert weights_of(model).equal(weights_of(fresh()))
+
+
+def test_a_kl_term_that_is_added_by_hand_refuses_a_filtered_stream_too():
+    batch = DataStream(ROLLOUTS, filter_zero_advantages=True)[0]
+    with pytest.raises(ConfigError, match="filter_zero_advantages off"):
+        kl_penalty(LogProbModel(fresh())(batch), batch)
 
 
 def test_a_bare_model_is_told_to_be_wrapped():

@@ -15,6 +15,10 @@ SAMPLER = ("rollout_log_probs", "old_log_probs")
 PROXIMAL = ("old_log_probs", "rollout_log_probs")
 REFERENCE, TEACHER = "ref_log_probs", "teacher_log_probs"
 TEACHER_IDS, TEACHER_LOG_PROBS = "teacher_top_ids", "teacher_top_log_probs"
+FILTERED = (
+    "the stream has dropped samples whose advantages are zero, but under this loss they still have a gradient. "
+    "Leave filter_zero_advantages off in the stream."
+)
 
 
 class Scores(NamedTuple):
@@ -58,6 +62,8 @@ def capped_exp(log_ratios: Tensor) -> Tensor:
 
 def kl_penalty(log_probs: Tensor, batch: Batch, ref_log_probs: Tensor | None = None) -> Tensor:
     """An estimate of KL(policy || reference) that is never negative: exp(d) - d - 1, where d = reference - policy."""
+    if batch.kept_targets < batch.totals.targets:
+        raise ConfigError(FILTERED)
     reference = batch.require(REFERENCE) if ref_log_probs is None else ref_log_probs
     gap = (on_targets(reference, batch) - on_targets(log_probs, batch)).clamp(max=MAX_LOG_RATIO)
     return gap.expm1() - gap

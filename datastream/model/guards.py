@@ -19,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from datastream.errors import ConfigError, DatastreamError, DatastreamWarning, on_all_ranks
 from datastream.losses.objective import Objective
 from datastream.losses.suitability import check_imitation, check_preferences, check_signal_is_used, check_temperatures
+from datastream.losses.tokens import FILTERED
 from datastream.model import fit
 from datastream.sample.records import AdapterRef
 from datastream.stream.batch import CALL_KEYS, Batch
@@ -72,10 +73,7 @@ def check_step(step: Step, objective: Objective, model: nn.Module, temperature: 
             "To leave tokens out, set their loss_weights to 0, and leave loss_mask as it is."
         )
     if kept < step.totals.targets and not objective.ignores_zero_advantages:
-        raise ConfigError(
-            "the stream has dropped samples whose advantages are zero, but under this loss they still have a "
-            "gradient. Leave filter_zero_advantages off in the stream."
-        )
+        raise ConfigError(FILTERED)
 
 
 def _check_own_batches(step: Step, objective: Objective, model: nn.Module, trainee: Trainee | None) -> None:
