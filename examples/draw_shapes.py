@@ -39,15 +39,10 @@ with (folder / "shapes.jsonl").open("w") as file:
         ]
         print(json.dumps({"messages": messages, "images": [f"{number}.png"]}), file=file)
 
-# By default SmolVLM scales each image up to 17 tiles. One is enough here, so save a copy that makes only one.
-processor = AutoProcessor.from_pretrained(MODEL)
-processor.image_processor.do_image_splitting = False
-processor.save_pretrained(base := folder / "base")
-AutoModelForImageTextToText.from_pretrained(MODEL).save_pretrained(base)
-
-datastream("convert", folder / "shapes.jsonl", "--tokenizer", base, "--out", folder / "data")
+# By default SmolVLM scales each image up to 17 tiles. One is enough here, and the saved model keeps that size.
+datastream("convert", folder / "shapes.jsonl", "--tokenizer", MODEL, "--max-image-size", 512, "--out", folder / "data")
 options = "--batch-size", 4, "--lr", 1e-4, "--freeze-vision"
-datastream("train", folder / "data", "--model", base, "--out", folder / "run", *options)
+datastream("train", folder / "data", "--model", MODEL, "--out", folder / "run", *options)
 
 # The result is a plain transformers model. Show it a picture that it has not seen.
 trained = folder / "run" / "model"

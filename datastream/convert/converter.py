@@ -234,7 +234,8 @@ class Converter:
     ) -> Iterator[Converted | None]:
         unused, channels = set[str](), list[Channel]()
         fields = renamed(record, self.options.columns, unused)
-        provenance = take_provenance(fields) or provenance
+        if stated := take_provenance(fields):
+            provenance = stated.within(provenance)
         if "input_ids" in fields or is_sample(fields):
             record_id = as_record_id(fields.pop(RECORD_ID, None)) if provenance else None
             if "input_ids" in fields:

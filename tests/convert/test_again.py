@@ -218,7 +218,7 @@ def test_exports_that_another_tool_joined_keep_their_scopes_and_images(tmp_path)
 
 
 def test_the_facts_come_back_from_datasets(qwen, tmp_path):
-    data = convert([{"messages": [Q, A]}] * 2, tmp_path / "data", tokenizer=qwen)
+    data = convert([{"messages": [Q, A], "group_id": "q"}] * 2, tmp_path / "data", tokenizer=qwen)
     assert convert(data.to_hf().select([1]), tmp_path / "back").origin == data.origin
 
 

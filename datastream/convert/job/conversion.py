@@ -16,6 +16,7 @@ from datastream.convert.job.blocks import Block, BlockResult, cut_blocks
 from datastream.convert.job.joining import Joiner
 from datastream.convert.job.journal import ConversionJournal, PlannedCommit, journal_path
 from datastream.convert.job.workers import Mapper, available_cores, local_workers, ray_workers
+from datastream.convert.read.images import Stamps
 from datastream.convert.read.inputs import FoundFiles, check_bad_records, find_files, refuse_choice
 from datastream.convert.read.sources import InputFiles, with_rows_joined
 from datastream.convert.read.tables import is_table
@@ -44,6 +45,7 @@ def convert_dataset(
     mixed_templates: bool = False,
     may_lose: str | Iterable[str] = (),
     on_progress: Callable[[ConversionReport, float | None], None] | None = None,
+    image_stamps: Stamps | None = None,
     **options: Any,
 ) -> ConversionReport:
     """Convert records into a dataset. If it is interrupted, the same call continues where it stopped.
@@ -63,6 +65,7 @@ def convert_dataset(
         mixed_templates: Allows joining samples that were converted with different chat templates.
         may_lose: The channels that may be left out where a dataset is converted to other tokens.
         on_progress: Called with the report so far, and the share of the input that is read if that is known.
+        image_stamps: Is given the size and the time of change of each image file that is read.
         options: The fields of `ConversionOptions`.
     """
     check_choice("mode", mode, get_args(Mode))
@@ -79,7 +82,7 @@ def convert_dataset(
     # The workers start before the journal is locked, and end before it is deleted.
     with ExitStack() as last, ray_workers(converter, ray) if ray else local_workers(converter, len(first)) as mapper:
         opened = last.enter_context(ConversionJournal(Path(journal) if journal else journal_path(out)))
-        job = _Conversion(opened, out, mode, joiner.report)
+        job = _Conversion(opened, out, mode, joiner.report, image_stamps)
         if job.appends_to is not None:
             joiner.append_to(job.appends_to)
         if on_progress:
@@ -129,8 +132,10 @@ class _AlreadyCommitted(Exception):  # noqa: N818
 
 
 class _Conversion:
-    def __init__(self, journal: ConversionJournal, out: str, mode: Mode, report: ConversionReport) -> None:
-        self._journal, self.report = journal, report
+    def __init__(
+        self, journal: ConversionJournal, out: str, mode: Mode, report: ConversionReport, stamps: Stamps | None
+    ) -> None:
+        self._journal, self.report, self._stamps = journal, report, stamps
         self.on_result: Callable[[], None] = lambda: None
         self.appends_to: Dataset | None = None
         found = PlannedCommit(0, 0)
@@ -181,4 +186,6 @@ class _Conversion:
         if result.error:
             raise ConvertError(result.error)
         self.report.add(result.report)
+        if self._stamps is not None:
+            self._stamps.update(result.stamps)
         self.on_result()

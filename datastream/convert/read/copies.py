@@ -87,7 +87,7 @@ def export_records(
 
     first = 0
     for text, run in groupby(checked(), itemgetter(0)):
-        own = provenance if text is None else as_provenance(text)
+        own = provenance if text is None else as_provenance(text).within(provenance)
         for piece in cut_shards(map(itemgetter(1), run), (), _RECORD_BYTES):
             sources = (SourceRecord(ids.popleft(), None, None, None) for _ in range(len(piece)))
             yield _record(piece, f"{name}, sample {first}", own, list(sources))

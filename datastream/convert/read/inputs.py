@@ -52,6 +52,16 @@ def suffix_of(name: str) -> str:
     return found[1].lower() if found else ""
 
 
+def is_hub_name(name: str) -> bool:
+    found = _HUB_NAME.fullmatch(name)
+    return found is not None and not suffix_of(name) and not Path(found[1]).exists()
+
+
+def has_splits(name: str) -> bool:
+    """Tell whether an input stands for its split `train` unless another is chosen."""
+    return is_hub_name(name) or (Path(name).expanduser() / "dataset_dict.json").is_file()
+
+
 def without_credentials(name: str) -> str:
     return name if name.startswith("hf://") else re.sub(r"://(?:[^?]*@)?([^?]*).*", r"://\1", name)
 
@@ -108,8 +118,7 @@ class _FileFinder:
         path = Path(name).expanduser()
         if path.is_dir():
             return self._folder(path, config, split)
-        hub = _HUB_NAME.fullmatch(name)
-        if hub and not suffix_of(name) and not Path(hub[1]).exists():
+        if is_hub_name(name):
             splits = _splits(name, name, config)
             return [file for chosen in _chosen_splits(name, splits, split) for file in splits[chosen]]
         refuse_choice(without_credentials(name), config, split)

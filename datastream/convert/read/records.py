@@ -45,6 +45,12 @@ class Provenance(msgspec.Struct, frozen=True, omit_defaults=True):
     def facts(self) -> Facts:
         return Facts(self.origin, self.scorers)
 
+    def within(self, table: "Provenance | None") -> "Provenance":
+        """Return a row's provenance. `to_hf` puts only the scope there, and the rest beside the table."""
+        if table is None or self.origin or self.scorers:
+            return self
+        return msgspec.structs.replace(self, origin=table.origin, scorers=table.scorers)
+
 
 class StoredAnswer(msgspec.Struct):
     """One conversation that a dataset keeps, with what its samples add."""

@@ -88,8 +88,8 @@ class InputFiles:
         return float(self._finished + (self._file.tell() if self._file else 0)) / sum(self._sizes)
 
     def __iter__(self) -> Iterator[Record]:
-        kept_names = _without_roots([_shown(name) for name in self._names])
-        for number, (name, size, kept) in enumerate(zip(self._names, self._sizes, kept_names, strict=True)):
+        kept = kept_names(self._names)
+        for number, (name, size) in enumerate(zip(self._names, self._sizes, strict=True)):
             shown, record = _shown(name), None
             folder = None if "://" in name else str(Path(name).absolute().parent) if size else "."
             try:
@@ -98,7 +98,7 @@ class InputFiles:
                         yield record
                         continue
                     line = record.where.removeprefix(shown).lstrip(":, row")
-                    yield record._replace(folder=folder, file=kept, line=int(line) if line else None)
+                    yield record._replace(folder=folder, file=kept[number], line=int(line) if line else None)
             except ConvertError:
                 raise
             except _UNREADABLE as error:
@@ -118,7 +118,7 @@ class InputFiles:
             yield from self._read_dataset(self.datasets[name], shown, f"input {number}")
             return
         with ExitStack() as stack:
-            self._file = stack.enter_context(_open(name))
+            self._file = stack.enter_context(open_file(name))
             file = decompressed(self._file)
             magic = file.peek(4)[:4]
             is_log = magic == b"PK\x03\x04" and suffix_of(shown) == ".eval"
@@ -147,15 +147,16 @@ def _shown(name: str) -> str:
     return "standard input" if name == STDIN else without_credentials(name).encode(errors="backslashreplace").decode()
 
 
-def _without_roots(names: list[str]) -> list[str]:
+def kept_names(names: list[str]) -> list[str]:
     """Return names that say nothing of the machine: absolute paths and URLs lose the folders that they share."""
     # [/home/me/a/x.csv, /home/me/b/x.csv, y.csv]  ->  [a/x.csv, b/x.csv, y.csv]
+    names = list(map(_shown, names))
     rooted = {name: Path("/", name.rpartition("://")[2]) for name in names if name.startswith("/") or "://" in name}
     root = os.path.commonpath([path.parent for path in rooted.values()] or [Path("/")])
     return [str(rooted[name].relative_to(root)) if name in rooted else name for name in names]
 
 
-def _open(name: str) -> Any:
+def open_file(name: str) -> Any:
     if name == STDIN:
         return nullcontext(sys.stdin.buffer)
     if "://" not in name:
