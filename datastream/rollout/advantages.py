@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from datastream.errors import SampleError
 from datastream.rollout.checks import NO_GROUP, check_not_scattered
 from datastream.rollout.checks import check_rewards as check_rewards
-from datastream.rollout.groups import UNFINISHED_STATUSES, EndedRollout, Rollout, find_groups, grouping_of
+from datastream.rollout.groups import EndedRollout, Rollout, find_groups, grouping_of
 from datastream.sample.channel import ADVANTAGES, LOSS_MASK, merge_channels
 from datastream.sample.chunk import Chunk, Column
 from datastream.sample.records import UNTRAINED_STATUSES, reward_value
@@ -57,7 +57,7 @@ def group_advantages(
 
 def rollout_advantages(group: Sequence[EndedRollout], normalize: bool, reward_key: str | None) -> list[float]:
     """Return the advantage of each rollout of one group, or raise a `SampleError` if one lacks its reward."""
-    scored = [place for place, rollout in enumerate(group) if rollout.status not in UNFINISHED_STATUSES]
+    scored = [place for place, rollout in enumerate(group) if rollout.status not in UNTRAINED_STATUSES]
     values = np.zeros(len(group))
     if scored:
         values[scored] = _centred(
@@ -120,7 +120,7 @@ def _advantage_by_row(group: list[Rollout], wanted: list[bool], normalize: bool,
     compared = []
     for rollout in group:
         with naming_sample(rollout.rows[-1]):
-            if rollout.status in UNFINISHED_STATUSES:
+            if rollout.status in UNTRAINED_STATUSES:
                 compared.append(rollout)
             elif rollout.group_id is None:
                 if rollout.reward is not None:

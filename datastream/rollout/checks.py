@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from datastream.errors import SampleError
-from datastream.rollout.groups import UNFINISHED_STATUSES
 from datastream.sample.ids import Grouping, Ids, Numbers
-from datastream.sample.records import reward_value
+from datastream.sample.records import UNTRAINED_STATUSES, reward_value
 from datastream.sample.samples import SampleSequence
 from datastream.sample.values import naming_sample
 
@@ -90,7 +89,7 @@ def _row_facts(batch: pa.RecordBatch, reward_key: str | None) -> list[NDArray[An
         is_usable[owners[np.array(is_named)]] = True
         if not reward_key:
             is_usable |= np.bincount(owners, minlength=len(batch)) == 1
-    is_finished = pc.invert(pc.is_in(batch["status"], pa.array(UNFINISHED_STATUSES)))
+    is_finished = pc.invert(pc.is_in(batch["status"], pa.array(UNTRAINED_STATUSES)))
     return [
         *map(np.array, (is_finished, batch["group_id"].is_valid(), pc.or_(has_number, parts.is_valid()))),
         is_usable,

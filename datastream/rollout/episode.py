@@ -60,7 +60,7 @@ class TurnJoiner:
         turn = self._with_cast_channels(turn, len(tokens))
         values = {name: own for name, own in set_channels(turn).items() if name != TOKENS.name}
         given = frozenset(name for name in values if self._channels[name].default is None)
-        prompt_length, is_trained = len(tokens) - turn.response_length, bool(sample_targets(turn).any())
+        prompt_length, is_trained = len(tokens) - turn.response_length, _may_be_trained(turn)
         continued = (c for c in self._continued_by(tokens[:prompt_length]) if c.images == images[: len(c.images)])
         fitting = (chain for chain in continued if chain.can_take(given, is_trained))
         chain = next(fitting, None)
@@ -73,7 +73,7 @@ class TurnJoiner:
         chain.turns.append(_MergedTurn(prompt_length, len(tokens), values, turn.weight_versions, turn.metadata))
         chain.tokens, chain.images, chain.last, self._chains[chain] = tokens, images, turn, None
         chain.given, chain.is_trained = chain.given | given, chain.is_trained or is_trained
-        if turn.status == "completed":
+        if turn.status in ("completed", "pending"):
             self._open[len(tokens)][tokens[-_ENDING:].tobytes()].append(chain)
 
     def _with_cast_channels(self, turn: Sample, length: int) -> Sample:
@@ -135,6 +135,11 @@ class TurnJoiner:
             "channels": {name: merged for name, merged in values.items() if name not in BUILT_IN},
             **{name: merged for name, merged in values.items() if name in BUILT_IN},
         }
+
+
+def _may_be_trained(turn: Sample) -> bool:
+    """A pending turn is trained once it has its score."""
+    return bool(sample_targets(replace(turn, status="completed") if turn.status == "pending" else turn).any())
 
 
 def _merged_values(turns: list[_MergedTurn], channel: Channel) -> NDArray[Any]:

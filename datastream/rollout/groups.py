@@ -11,14 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from datastream.sample.ids import ID_COLUMNS, Grouping, Ids
-from datastream.sample.records import AdapterRef
+from datastream.sample.records import UNTRAINED_STATUSES, AdapterRef
 from datastream.sample.sample import Sample
 from datastream.sample.samples import SampleSequence
 from datastream.sample.schema import RECORD_FIELDS
 from datastream.sample.scopes import all_scopes, own_chunks
-
-UNFINISHED_STATUSES = ("aborted", "failed", "pending")
-"""A rollout with one of these has no reward to go by, whatever number it carries."""
 
 
 class EndedRollout(Protocol):
@@ -88,7 +85,7 @@ class Outcomes(msgspec.Struct):
     @classmethod
     def of_rollouts(cls, rollouts: Sequence[EndedRollout]) -> "Outcomes":
         by_name: defaultdict[str | None, list[float]] = defaultdict(list)
-        finished = [rollout for rollout in rollouts if rollout.status not in UNFINISHED_STATUSES]
+        finished = [rollout for rollout in rollouts if rollout.status not in UNTRAINED_STATUSES]
         for rollout in finished:
             if isinstance(rollout.reward, dict):
                 for name, value in rollout.reward.items():

@@ -29,6 +29,7 @@ class StepOptions(TypedDict):
     skip_oversized: NotRequired[bool]
     refill: NotRequired[bool]
     mix: NotRequired[Mapping[str, float] | None]
+    share_routing: NotRequired[bool]
     advantages: NotRequired[bool]
     normalize: NotRequired[bool]
     reward_key: NotRequired[str | None]
@@ -124,6 +125,7 @@ class Client:
                 of more than `batch_size` rollouts, one of unknown staleness, or a single rollout that needs others.
             refill: Passes over groups whose advantages are all zero, or would be.
             mix: The share of the step's rollouts that each source gets.
+            share_routing: Has the server apply `share_prompt_routing`.
             advantages: Has the server give samples without advantages those of `group_advantages`.
             normalize: As in `group_advantages`.
             reward_key: The part to use of a reward that is a dictionary, for `refill` and `advantages`.
@@ -156,6 +158,7 @@ class Client:
         skip_oversized: bool = False,
         refill: bool = False,
         mix: Mapping[str, float] | None = None,
+        share_routing: bool = False,
         advantages: bool = False,
         normalize: bool = True,
         reward_key: str | None = None,
@@ -171,6 +174,7 @@ class Client:
             skip_oversized=bool(skip_oversized),
             refill=bool(refill),
             mix=checked_mix(mix),
+            share_routing=bool(share_routing),
             advantages=bool(advantages),
             normalize=bool(normalize),
             reward_key=None if reward_key is None else checked_text("reward_key", reward_key),

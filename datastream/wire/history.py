@@ -16,7 +16,7 @@ from datastream.store.dataset import Dataset
 from datastream.store.folder import LocalFolder
 from datastream.wire.queue.database import Database
 from datastream.wire.queue.files import QUEUE_FOLDER
-from datastream.wire.queue.reading import GroupRows, with_group_advantages
+from datastream.wire.queue.reading import GroupRows, as_trained
 from datastream.wire.queue.records import DatasetCopy, FormedStep
 from datastream.wire.queue.schema import DATABASE
 from datastream.wire.queue.tables import QueueTables
@@ -79,11 +79,9 @@ def _trained(tables: QueueTables, dataset: Dataset, step: FormedStep) -> tuple[N
             f"{dataset.location} does not have all samples of step {step.staleness.step}. A server adds them within "
             "ten seconds, unless it has --no-dataset."
         )
-    samples, recorded = dataset.take(places), tables.advantages_of(step)
+    samples, recorded = as_trained(dataset.take(places), rows, step), tables.advantages_of(step)
     if recorded is not None:
         samples = samples.with_channel(ADVANTAGES, decode_advantages(recorded))
-    elif step.advantages is not None:
-        samples = with_group_advantages(samples, rows, step.advantages)
     return places, samples
 
 

@@ -129,6 +129,7 @@ class StepRequest(Request, frozen=True, kw_only=True):
     skip_oversized: bool = False
     refill: bool = False
     mix: dict[_Source, Annotated[float, msgspec.Meta(ge=0, le=1e15)]] = {}
+    share_routing: bool = False
     advantages: bool = False
     normalize: bool = True
     reward_key: str | None = None

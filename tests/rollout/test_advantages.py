@@ -1,5 +1,7 @@
+import random
 import statistics
 from argparse import Namespace
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 from datastream import AdapterRef, DataStream, Parallel, Sample, Samples
 from datastream.errors import SampleError
 from datastream.rollout import filter_zero_advantages, group_advantages
+from datastream.rollout.checks import check_rewards
 from datastream.rollout.groups import Outcomes
 from tests.strategies import USER_CHANNELS, bits, random_samples
 
@@ -139,6 +142,28 @@ def test_a_step_that_the_filter_empties_is_skipped_on_every_rank_and_not_refille
         )
         assert [(batch.step, batch.skip) for batch in stream] == [(0, True), (1, False)]
         assert not stream[0].token_weights().any()
+
+
+@pytest.mark.parametrize("key", [None, "a"])
+def test_the_quick_check_refuses_exactly_what_would_be_left_without_advantages(key):
+    rng, verdicts = random.Random(0), set()
+    for _ in range(150):
+        rewards = [1, 2, 3, {"a": 1}, {"a": 1, "b": 2}, {"b": 2}, None]
+        group_id = rng.choice(["q"] * 5 + [None])
+        samples = Samples(
+            Sample(
+                [1, 2], 1, group_id=group_id, rollout_id=rng.choice("xyz"), reward=rng.choice(rewards), status=status
+            )
+            for status in rng.choices(["completed", "completed", "failed"], k=3)
+        )
+        try:
+            is_fine = all(sample.advantages is not None for sample in group_advantages(samples, reward_key=key))
+        except SampleError:
+            is_fine = False
+        with nullcontext() if is_fine else pytest.raises(SampleError):
+            check_rewards(samples, key)
+        verdicts.add(is_fine)
+    assert verdicts == {True, False}
 
 
 def test_a_pending_rollouts_placeholder_reward_is_neither_trained_nor_logged():

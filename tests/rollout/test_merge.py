@@ -230,6 +230,12 @@ def test_the_builder_takes_user_channels_as_merge_turns_does():
     assert sample.channels["experts"].tolist() == [1, 1, 1, 2, 2, 2, 2]
 
 
+def test_pending_turns_merge_as_they_will_be_trained():
+    first, second = Sample([1, 7, 4], 1, status="pending"), Sample([1, 7, 4, 8, 6], 1, status="pending")
+    assert [sample.status for sample in merge_turns([first, second])] == ["pending"]
+    assert len(merge_turns([replace(first, rollout_log_probs=[-1]), second])) == 2
+
+
 @pytest.mark.parametrize(
     ("second", "sign"),
     [(Sample([3, 7, 5], 1, reward=0.0), "different rewards"), (Sample([1, 7, 5], 1), "same prompt twice")],

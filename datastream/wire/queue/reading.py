@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from datastream.errors import FormatError, SampleError
 from datastream.rollout.advantages import rollout_advantages, with_advantages
+from datastream.rollout.routing import share_prompt_routing
 from datastream.sample.ids import Numbers
 from datastream.sample.origin import NO_FACTS, Facts, common_facts
 from datastream.sample.records import UNTRAINED_STATUSES
@@ -103,7 +104,14 @@ def _with_late_scores(samples: Samples, rows: GroupRows) -> Samples:
     return with_records(samples, **columns)
 
 
-def with_group_advantages(samples: Samples, rows: GroupRows, rule: AdvantageRule) -> Samples:
+def as_trained(samples: Samples, rows: GroupRows, step: FormedStep) -> Samples:
+    """Return a step's samples with what its trainer has asked the server to make of them."""
+    if step.advantages is not None:
+        samples = _with_group_advantages(samples, rows, step.advantages)
+    return share_prompt_routing(samples) if step.shares_routing else samples
+
+
+def _with_group_advantages(samples: Samples, rows: GroupRows, rule: AdvantageRule) -> Samples:
     """Return what `group_advantages` does. A group that it would refuse is left as it is, for the trainer to name."""
     values: list[float | None] = []
     for group in rows.groups:

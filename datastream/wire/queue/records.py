@@ -143,6 +143,7 @@ class FormedStep(msgspec.Struct):
     """Evaluation groups and groups that were passed over, whose rewards are reported with this step."""
     refill: bool = False
     advantages: AdvantageRule | None = None
+    shares_routing: bool = False
     credit_before: MixCredit = MixCredit()
 
 

@@ -19,9 +19,9 @@ from datastream.wire.queue.reading import (
     GroupRows,
     HeldStep,
     StoredRows,
+    as_trained,
     read_samples,
     stored_rows,
-    with_group_advantages,
 )
 from datastream.wire.queue.records import PutFile
 from datastream.wire.step_index import encode_index
@@ -119,9 +119,7 @@ class Replies:
                     self._steps.popitem(last=False)
                 rows = GroupRows(held.groups)
                 samples = read_samples(rows, lambda number: self._read(held.files[number]))
-                if held.formed.advantages:
-                    samples = with_group_advantages(samples, rows, held.formed.advantages)
-                self._steps[held.formed.id] = JoinedStep(samples, rows)
+                self._steps[held.formed.id] = JoinedStep(as_trained(samples, rows, held.formed), rows)
             return self._steps[held.formed.id]
 
     def _is_cache_full(self) -> bool:
@@ -143,7 +141,8 @@ def _estimated_bytes(chunk: Chunk) -> Numbers:
 def _only_file(held: HeldStep) -> PutFile | None:
     """Return the file whose bytes are the step's, if there is one."""
     file, *others = held.files.values()
-    if others or len(file.labels) > 1 or held.formed.advantages or any(group.was_assembled for group in held.groups):
+    is_remade = held.formed.advantages or held.formed.shares_routing
+    if others or len(file.labels) > 1 or is_remade or any(group.was_assembled for group in held.groups):
         return None
     samples = sum([len(member.rows) for group in held.groups for member in group.members])
     return file if samples == file.samples else None

@@ -125,6 +125,7 @@ class StepKeeper:
             logged_groups=tables.log_groups(lane, tables.counts.steps),
             refill=request.refill,
             advantages=request.advantage_rule,
+            shares_routing=request.share_routing,
             credit_before=lane.credit,
         )
         tables.counts.steps += 1
@@ -229,8 +230,10 @@ def _asked_again(tables: QueueTables, step: FormedStep, request: StepRequest) ->
             f"request has {request.batch_size} and {request.policy_version}. "
             "Every rank, and a resumed run, must ask with the same values. To change them, serve a new folder."
         )
-    if request.advantage_rule not in (None, step.advantages):
-        step.advantages, step.id = request.advantage_rule, uuid.uuid4().hex
+    # A request can add to what is made of the samples. One that asks for nothing gets the step as it was trained.
+    wanted = request.advantage_rule or step.advantages, request.share_routing or step.shares_routing
+    if wanted != (step.advantages, step.shares_routing):
+        (step.advantages, step.shares_routing), step.id = wanted, uuid.uuid4().hex
         tables.save_step(step)
     return _with_groups(tables, step)
 
