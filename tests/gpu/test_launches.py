@@ -80,8 +80,8 @@ def test_a_step_waits_no_more_often_for_more_micro_batches(name):
         reference = scorer
     with fake_gpu() as gpu, mock.patch("datastream.model.step._random_state", return_value={}):
         move_to_gpu(scorer)
-        for max_tokens in (64, 32):
-            step = DataStream(samples, 3, layout="packed", keep_groups="step", shuffle=False).steps(max_tokens)[0]
+        for max_tokens in (256, 64):
+            step = DataStream(samples, 3, layout="packed", keep_groups=True, shuffle=False).steps(max_tokens)[0]
             gpu.clear()
             step_backward(scorer, step, LossConfig(name=name), reference=reference)
             waits.append(list(gpu.waits))

@@ -150,7 +150,7 @@ class _CudaCalls(TorchFunctionMode):
         first, name = arguments[0] if arguments else None, getattr(function, "__name__", "")
         if function is torch.device:
             return function(*arguments, **options)
-        if name in ("to", "pin_memory") and not isinstance(first, GpuTensor):
+        if name in ("to", "pin_memory") and type(first) not in (torch.Tensor, GpuTensor):
             first = first.as_subclass(torch.Tensor)  # another subclass would try to make the result one of its own
             arguments = (first, *arguments[1:])
         if name == "pin_memory":

@@ -60,6 +60,12 @@ def agent(groups, rollouts=8, turns=12):
     return Samples(samples)
 
 
+def wide(answers=500, prompt=1000):
+    rng = np.random.default_rng(1)
+    shared = rng.integers(100, 49_000, prompt).tolist()
+    return [Sample([*shared, 100 + number, rng.integers(100, 49_000)], 2) for number in range(answers)]
+
+
 def unrelated(count):
     rng = np.random.default_rng(0)
     return Samples([Sample(rng.integers(100, 49_000, length), length // 2) for length in rng.integers(100, 300, count)])
@@ -94,25 +100,47 @@ def speed(scorer, name, data, groups, rounds):
     return name, f"{gain:.2f} times as fast", f"{gain / limit:.0%} of the limit of {limit:.2f}"
 
 
-def peak_bytes(layout):
-    """Both batches compute 2,400 tokens, of which half are targets. The tree stands for 25,200."""
-    rng = np.random.default_rng(0)
-    prompt, answers = rng.integers(100, 49_000, 1200), rng.integers(100, 49_000, (20, 60))
-    if layout == "tree":
-        samples = [Sample([*prompt, *answer], 60) for answer in answers]
-    else:
-        samples = [Sample(tokens, 600) for tokens in (prompt, answers.ravel())]
-    scorer = LogProbModel(load_model(gsm8k.MODEL))
-    scorer(DataStream([Sample(prompt[:9], 4)])[0]).sum().backward()  # so that the gradients are not counted
-    with peak_growth() as growth:
-        scorer(DataStream(samples, layout=layout)[0]).sum().backward()
-    return growth.bytes
+def speed_of_wide(scorer, rounds):
+    """Packed, the step is 250 micro-batches of the same shape, so only some are timed."""
+    device = checked_device(None)
+    tree, packed = (
+        DataStream(wide(), 500, layout=name, device=device).steps(MAX_TOKENS) for name in ("tree", "packed")
+    )
+    batches, seconds = packed[0], np.zeros(2)
+    limit = batches.totals.tokens / nodes_of(tree[0])
+    for number in range(rounds):
+        seconds += timed_step(scorer, tree, 0)[0], timed_step(scorer, [[batches[number]]], 0)[0] * len(batches)
+    gain = seconds[1] / seconds[0]
+    name = "500 answers of 2 tokens behind 1,000"
+    return name, f"{gain:.0f} times as fast", f"{gain / limit:.0%} of the limit of {limit:.0f}"
+
+
+def peak_bytes():
+    """Return each tree's peak, and that of a packed batch with as many computed tokens and as many rows of logits."""
+    scorer, rng = LogProbModel(load_model(gsm8k.MODEL)), np.random.default_rng(0)
+    scorer(DataStream([Sample(range(9), 4)])[0]).sum().backward()  # so that the gradients are not counted
+
+    def peak(samples, layout):
+        with peak_growth() as growth:
+            scorer(DataStream(samples, len(samples), layout=layout)[0]).sum().backward()
+        return growth.bytes
+
+    trees = {"wide": wide(), "deep": list(agent(1, 1, 20)), "mixed": [*agent(1, 2, 6), *wide(100, 500)]}
+    found = {}
+    for name, samples in trees.items():
+        batch = DataStream(samples, len(samples), layout="tree")[0]
+        nodes, logits = nodes_of([batch]), len(batch.tree.index[:, :-1][batch.cpu_targets()[:, 1:]].unique())
+        packed = [Sample(rng.integers(100, 49_000, nodes // 2), logits // 2) for _ in range(2)]
+        found[name] = peak(samples, "tree"), peak(packed, "packed"), nodes, batch.totals.tokens
+    return found
 
 
 def memory():
     with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536"):  # so that freed tensors leave the process
-        tree, packed = (in_new_process(peak_bytes, layout) for layout in ("tree", "packed"))
-    return "peak memory, over packed", f"{tree / packed:.2f}", f"{tree / 1e9:.2f} and {packed / 1e9:.2f} GB"
+        found = in_new_process(peak_bytes)
+    for name, (tree, packed, nodes, tokens) in found.items():
+        detail = f"{tree / 1e9:.2f} and {packed / 1e9:.2f} GB, for {nodes:,} nodes of {tokens:,} tokens"
+        yield f"peak memory of a {name} tree, over packed", f"{tree / packed:.2f}", detail
 
 
 def balance(name, data, ranks=8, groups=32):
@@ -182,13 +210,14 @@ def run(scratch, scale, rounds):
 
     def figures():
         yield from (balance("GSM8K solutions", plain), balance("the same, 4-shot", four_shot), planning(four_shot))
-        yield from (making(8), making(80), memory())
+        yield from (making(8), making(80), *memory())
         scorer = LogProbModel(load_model(gsm8k.MODEL).to(checked_device(None)))
         timed_step(scorer, DataStream(unrelated(8), 8, layout="tree", device=checked_device(None)).steps(), 0)
         yield speed(scorer, "GSM8K solutions, 2 groups of 4", plain, 2, rounds)
         yield speed(scorer, "the same, 4-shot", four_shot, 2, rounds)
         yield speed(scorer, "DPO pairs, 4 in a step", pairs, 4, rounds)
         yield speed(scorer, "samples that share nothing", unrelated(8 * rounds), 8, rounds)
+        yield speed_of_wide(scorer, rounds)
         yield speed(scorer, "an agent, 8 rollouts of 12 turns", agent(1, max(round(8 * scale), 1)), 1, 1)
 
     return (dict(zip(("workload", "result", "detail"), row, strict=True)) for row in figures())
