@@ -31,12 +31,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(cls=convert.Command)(convert.convert)
+app.command(cls=select.SelectCommand)(select.select)
 for command in (
     check_template.check_template,
     show.show,
     stats.stats,
     verify.verify,
-    select.select,
     split.split,
     export.export,
     train.train,

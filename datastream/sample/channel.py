@@ -1,13 +1,16 @@
 """Per-token channels: their declaration, and the table of built-in ones that drives all code that moves them."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
 from datastream.errors import SampleError
+from datastream.sample.ragged import Ragged
 
 Span = Literal["response", "tokens"]
 Describes = Literal["target", "input"]
@@ -21,6 +24,7 @@ _BATCH_KEYS = "input_ids position_ids labels shift_labels example_weight attenti
 _LOSS_ARGUMENTS = "logits num_items_in_batch ignore_index reduction"
 RESERVED_NAMES = frozenset(f"{_COLUMNS} {_BATCH_KEYS} {_LOSS_ARGUMENTS}".split())
 _MAX_DIMENSIONS = 8
+_RAGGED, _USUAL_LIST = (None,), 8
 
 
 @dataclass(frozen=True, init=False)
@@ -30,8 +34,8 @@ class Channel:
     Args:
         name: Its key in `Sample.channels` and in a batch, and its Arrow column.
         dtype: A NumPy or torch dtype, or the name of one.
-        shape: The shape of one token's value.
-        fill: The value on prompts and padding.
+        shape: The shape of one token's value. `(None,)` makes it ragged: each token has a list of any length.
+        fill: The value on prompts and padding: by default 0, or -1 for a ragged channel whose dtype has a sign.
         default: Stands in where a sample leaves the channel unset. Without one, `Batch.require` refuses that sample.
         span: Whether it covers the `"response"` or all `"tokens"`.
         describes: A `"target"` channel moves with the labels when they are shifted. An `"input"` channel stays.
@@ -39,7 +43,7 @@ class Channel:
 
     name: str
     dtype: np.dtype[Any]
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     fill: float
     default: float | None
     span: Span
@@ -49,8 +53,8 @@ class Channel:
         self,
         name: str,
         dtype: Any,
-        shape: Iterable[int] = (),
-        fill: float = 0,
+        shape: Iterable[int | None] = (),
+        fill: float | None = None,
         default: float | None = None,
         span: Span = "response",
         describes: Describes = "target",
@@ -63,16 +67,40 @@ class Channel:
         for field, value, choices in (("span", span, Span), ("describes", describes, Describes)):
             if value not in get_args(choices):
                 raise SampleError(f"channel {name}: {field} is {value!r}, but it must be one of {get_args(choices)}.")
-        dtype = _dtype(name, dtype)
+        dtype, shape = _dtype(name, dtype), _shape(name, shape)
+        if shape == _RAGGED and (default is not None or describes == "input"):
+            raise SampleError(f"channel {name} is ragged, so it can have no default, and must describe the target.")
+        if fill is None:
+            fill = -1 if shape == _RAGGED and dtype.kind in "if" else 0
         vars(self).update(
             name=name,
             dtype=dtype,
-            shape=_shape(name, shape),
+            shape=shape,
             fill=_constant(name, "fill", fill, dtype),
             default=None if default is None else _constant(name, "default", default, dtype),
             span=span,
             describes=describes,
         )
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.shape == _RAGGED
+
+    @property
+    def token_bytes(self) -> int:
+        """The bytes of one token's value. For a ragged channel that is a guess."""
+        return self.dtype.itemsize * (_USUAL_LIST if self.is_ragged else math.prod(self.shape))
+
+    def filled(self, count: int) -> NDArray[Any]:
+        """Return the values of tokens that have none of their own: the fill, or empty lists."""
+        if self.is_ragged:
+            return as_values(Ragged(np.zeros(count + 1, np.int64), np.empty(0, self.dtype)))
+        return np.full((count, *self.shape), self.fill, self.dtype)
+
+
+def as_values(lists: Ragged) -> NDArray[Any]:
+    """Code that moves channels only measures, slices and joins their values, which a `Ragged` does as an array."""
+    return cast(NDArray[Any], lists)
 
 
 def _dtype(name: str, dtype: Any) -> np.dtype[Any]:
@@ -82,10 +110,12 @@ def _dtype(name: str, dtype: Any) -> np.dtype[Any]:
     return np.dtype(spelled)
 
 
-def _shape(name: str, shape: Iterable[int]) -> tuple[int, ...]:
-    sizes = tuple(shape) if isinstance(shape, Iterable) else (None,)
+def _shape(name: str, shape: Iterable[Any]) -> tuple[Any, ...]:
+    sizes = tuple(shape) if isinstance(shape, Iterable) else (0,)
+    if sizes == _RAGGED:
+        return sizes
     if not all(isinstance(size, Integral) and 0 < int(size) < 2**31 for size in sizes):
-        raise SampleError(f"channel {name}: shape is {shape!r}, but it must be a tuple of positive sizes.")
+        raise SampleError(f"channel {name}: shape is {shape!r}, but it must be a tuple of positive sizes, or (None,).")
     if len(sizes) > _MAX_DIMENSIONS:
         raise SampleError(f"channel {name}: shape has {len(sizes)} dimensions, but the limit is {_MAX_DIMENSIONS}.")
     return tuple(map(int, sizes))
@@ -94,9 +124,9 @@ def _shape(name: str, shape: Iterable[int]) -> tuple[int, ...]:
 def _constant(name: str, field: str, value: Any, dtype: np.dtype[Any]) -> float:
     if isinstance(value, Real | np.bool_) and np.asarray(value).dtype != object:
         with np.errstate(all="ignore"):
-            cast = np.asarray(value).astype(dtype)
-        if np.isfinite(cast) and (dtype.kind == "f" or cast == np.asarray(value)):
-            return float(value) if dtype.kind == "f" else int(cast)
+            held = np.asarray(value).astype(dtype)
+        if np.isfinite(held) and (dtype.kind == "f" or held == np.asarray(value)):
+            return float(value) if dtype.kind == "f" else int(held)
     raise SampleError(f"channel {name}: {field} is {value!r}, but it must be a finite number that {dtype} can hold.")
 
 
@@ -104,6 +134,8 @@ TOKENS = Channel("tokens", "int32", span="tokens", describes="input")
 LOSS_MASK = Channel("loss_mask", "int32", default=1)
 LOSS_WEIGHTS = Channel("loss_weights", "float32", default=1)
 ADVANTAGES = Channel("advantages", "float32")
+SAMPLING_IDS = Channel("sampling_ids", "int32", shape=(None,))
+"""The ids that each token was drawn from. An empty list stands for the whole vocabulary."""
 
 BUILT_IN = {
     channel.name: channel

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from datastream.sample.channel import BUILT_IN, TOKENS, Channel
+from datastream.sample.channel import BUILT_IN, TOKENS, Channel, as_values
 from datastream.sample.images.column import IMAGES, ImageColumn, has_image_column
 from datastream.sample.lazy import cached_property
+from datastream.sample.ragged import Ragged
 from datastream.sample.records import AdapterRef, decode_metadata
 from datastream.sample.sample import Sample
 from datastream.sample.schema import RECORD_FIELDS, channel_type
@@ -18,7 +19,10 @@ from datastream.sample.source_records import record_hash, tokens_hash
 
 
 class Column(NamedTuple):
-    """A channel's values for many samples, end to end. Row i has `values[offsets[i] : offsets[i + 1]]`."""
+    """A channel's values for many samples, end to end. Row i has `values[offsets[i] : offsets[i + 1]]`.
+
+    The values of a ragged channel are a `Ragged`.
+    """
 
     offsets: NDArray[np.int32]
     values: NDArray[Any]
@@ -27,35 +31,45 @@ class Column(NamedTuple):
     @classmethod
     def from_arrow(cls, array: pa.ListArray, channel: Channel) -> "Column":
         values = array.values
-        for _ in channel.shape:
-            size = values.type.list_size
+        if channel.is_ragged:
+            lists = Ragged(_offsets_of(values), _numbers_of(values.values, channel))
+            return cls(_offsets_of(array), as_values(lists), is_valid(array))
+        for size in channel.shape:
             values = values.values.slice(values.offset * size, len(values) * size)
-        return cls(
-            buffer_view(array.buffers()[1], np.int32, array.offset, len(array) + 1),
-            buffer_view(values.buffers()[1], channel.dtype, values.offset, len(values)).reshape(-1, *channel.shape),
-            is_valid(array),
-        )
+        return cls(_offsets_of(array), _numbers_of(values, channel).reshape(-1, *channel.shape), is_valid(array))
 
     @classmethod
     def from_rows(cls, rows: list[NDArray[Any] | None], channel: Channel) -> "Column":
         offsets = np.cumsum([0, *(0 if row is None else len(row) for row in rows)]).astype(np.int32)
-        empty = np.empty((0, *channel.shape), channel.dtype)
-        values = np.concatenate([empty, *(row for row in rows if row is not None)])
+        values = np.concatenate([channel.filled(0), *(row for row in rows if row is not None)])
         return cls(offsets, values, np.array([row is not None for row in rows], bool))
 
     def to_arrow(self, channel: Channel) -> pa.ListArray:
-        types = [channel_type(channel)]
+        kind = number_type = channel_type(channel)
         for _ in range(len(channel.shape) + 1):
-            types.append(types[-1].value_type)
-        values = pa.Array.from_buffers(types.pop(), self.values.size, [None, pa.py_buffer(self.values)])
-        for size in reversed(channel.shape):
-            values = pa.FixedSizeListArray.from_arrays(values, size)
+            number_type = number_type.value_type
+        lists: Any = self.values
+        numbers = lists.flat if channel.is_ragged else self.values
+        values = pa.Array.from_buffers(number_type, numbers.size, [None, pa.py_buffer(numbers)])
+        if channel.is_ragged:
+            values = pa.ListArray.from_arrays(pa.array(lists.offsets - lists.offsets[0], pa.int32()), values)
+        else:
+            for size in reversed(channel.shape):
+                values = pa.FixedSizeListArray.from_arrays(values, size)
         validity = None if self.is_set.all() else pa.py_buffer(np.packbits(self.is_set, bitorder="little"))
         buffers = [validity, pa.py_buffer(self.offsets)]
-        return pa.Array.from_buffers(types[0], len(self.is_set), buffers, children=[values])
+        return pa.Array.from_buffers(kind, len(self.is_set), buffers, children=[values])
 
     def row(self, row: int) -> NDArray[Any] | None:
         return self.values[self.offsets[row] : self.offsets[row + 1]] if self.is_set[row] else None
+
+
+def _offsets_of(lists: pa.ListArray) -> NDArray[np.int32]:
+    return buffer_view(lists.buffers()[1], np.int32, lists.offset, len(lists) + 1)
+
+
+def _numbers_of(numbers: pa.Array, channel: Channel) -> NDArray[Any]:
+    return buffer_view(numbers.buffers()[1], channel.dtype, numbers.offset, len(numbers))
 
 
 def buffer_view(buffer: pa.Buffer | None, dtype: Any, offset: int, length: int) -> NDArray[Any]:

@@ -16,7 +16,7 @@ from datastream.sample.lineage import Lineage, record_refs_of
 from datastream.sample.origin import Origin
 from datastream.sample.records import AdapterRef, Status
 from datastream.sample.source_records import SourceRecord, tokens_hash
-from datastream.sample.values import as_numbers, cast_values
+from datastream.sample.values import as_channel_values, as_numbers, cast_values
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -150,7 +150,7 @@ def _user_channels(channels: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
     for name in channels:
         if name == TOKENS.name or name in BUILT_IN:
             raise SampleError(f"channels holds {name}, which is built in. Pass it as Sample({name}=...).")
-    return {name: as_numbers(name, values) for name, values in channels.items() if values is not None}
+    return {name: as_channel_values(name, values) for name, values in channels.items() if values is not None}
 
 
 def length_problem(length: int, response_length: int) -> str | None:

@@ -16,7 +16,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
 from datastream.errors import OutOfRangeError, SampleError
-from datastream.sample.channel import BUILT_IN, LOSS_MASK, Channel, merge_channels
+from datastream.sample.channel import BUILT_IN, LOSS_MASK, SAMPLING_IDS, Channel, merge_channels
 from datastream.sample.chunk import Chunk, Column
 from datastream.sample.encode import encode_samples
 from datastream.sample.ids import Ids, Numbers, keep_apart
@@ -26,12 +26,13 @@ from datastream.sample.index import SampleIndex
 from datastream.sample.lazy import cached_property
 from datastream.sample.lineage import TRAINING_SIGNAL, Lineage, record_refs_of
 from datastream.sample.origin import NO_FACTS, Facts, Origin, Scorers, common_facts
+from datastream.sample.ragged import Ragged
 from datastream.sample.sample import Sample, covered_length
 from datastream.sample.schema import declared_channels, image_processor_of, sample_schema, trimmed, widen
 from datastream.sample.scopes import all_scopes, batches_apart, batches_by_scope, is_constant, own_chunks
 from datastream.sample.source_records import RecordRefs, SourceRecord, by_value
-from datastream.sample.validate import check_images, checked_chunk
-from datastream.sample.values import as_numbers, cast_values, naming_sample
+from datastream.sample.validate import check_images, check_sampling_ids, checked_chunk
+from datastream.sample.values import as_channel_values, cast_values, naming_sample
 
 if TYPE_CHECKING:
     from datastream.store.dataset import Dataset
@@ -108,7 +109,11 @@ class SampleSequence(Sequence[Sample]):
             for chunk in own_chunks(self):
                 if name in chunk.columns:
                     offsets, values, _ = chunk.columns[name]
-                    yield values[offsets[0] : offsets[-1]].data
+                    used: Any = values[offsets[0] : offsets[-1]]
+                    if isinstance(used, Ragged):
+                        yield _entry_by_entry(used)
+                    else:
+                        yield used.data
         for chunk in own_chunks(self):
             if chunk.images:
                 yield from map(chunk.images.digest, chunk.images.numbers.tolist())
@@ -408,6 +413,8 @@ class Samples(SampleSequence):
             batches.append(with_column(chunk.batch, channels, channel, column))
             if channel == LOSS_MASK:
                 check_images(Chunk(batches[-1], channels), start)
+            elif channel == SAMPLING_IDS:
+                check_sampling_ids(Chunk(batches[-1], channels), start)
         records = self._records
         if records and channel.name in TRAINING_SIGNAL:
             records = records.without_content()
@@ -417,6 +424,11 @@ class Samples(SampleSequence):
     def __reduce__(self) -> tuple[Any, ...]:
         batches, records = [chunk.batch for chunk in self._chunks], self._records and self._records.detached()
         return self.from_checked, (batches, self.channels, self._scopes, self.facts, self.scope_names, records)
+
+
+def _entry_by_entry(lists: Ragged) -> bytes:
+    """Each list's length and then its numbers, so that the bytes do not depend on where chunks end."""
+    return np.insert(lists.flat.astype(np.float64), lists.offsets[:-1] - lists.offsets[0], lists.lengths).tobytes()
 
 
 def _new_scope() -> str:
@@ -559,5 +571,5 @@ def _cast_column(channel: Channel, rows: list[Any], chunk: Chunk, first: int) ->
         zip(rows, covered_length(channel, chunk.lengths, chunk.response_lengths).tolist(), strict=True), first
     ):
         with naming_sample(number):
-            cast.append(None if row is None else cast_values(channel, as_numbers(channel.name, row), covered))
+            cast.append(None if row is None else cast_values(channel, as_channel_values(channel.name, row), covered))
     return Column.from_rows(cast, channel)

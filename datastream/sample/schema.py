@@ -40,7 +40,7 @@ class ChannelSpec(msgspec.Struct, frozen=True):
 
     name: str
     dtype: DTypeName
-    shape: tuple[int, ...]
+    shape: tuple[int | None, ...]
     fill: int | float
     default: int | float | None
     span: Span
@@ -66,7 +66,7 @@ def channel_type(channel: Channel) -> pa.DataType:
     # Arrow packs booleans into bits, which a slice cannot copy.
     value = pa.uint8() if channel.dtype.kind == "b" else pa.from_numpy_dtype(channel.dtype)
     for size in reversed(channel.shape):
-        value = pa.list_(value, size)
+        value = pa.list_(value) if size is None else pa.list_(value, size)
     return pa.list_(value)
 
 
@@ -81,7 +81,8 @@ def sample_schema(
     if image_processor and any(channel.name == IMAGES for channel in channels):
         raise SampleError(f"a channel cannot be named {IMAGES!r} in data that has images. Give it another name.")
     specs = [ChannelSpec.of(channel) for channel in channels]
-    metadata = SchemaMetadata(rows_version(image_processor is not None), specs, image_processor)
+    version = rows_version(image_processor is not None, any(channel.is_ragged for channel in channels))
+    metadata = SchemaMetadata(version, specs, image_processor)
     columns = tuple(channel for channel in channels if channel.name in stored)
     return _schema(columns, image_processor is not None, msgspec.json.encode(metadata))
 
@@ -114,9 +115,13 @@ def image_processor_of(schema: pa.Schema) -> ImageSettings | None:
 @functools.lru_cache(maxsize=16)  # a queue sees the same few with every put
 def _parsed(stored: bytes) -> tuple[tuple[Channel, ...], ImageSettings | None]:
     metadata = ARROW_ROWS.decode(stored, SchemaMetadata, "the Arrow schema")
-    if metadata.format_version != rows_version(metadata.image_processor is not None):
-        raise FormatError("the Arrow schema's format version must be 2 if it has an image processor, and 1 if not.")
-    return tuple(spec.channel() for spec in metadata.channels), metadata.image_processor
+    channels = tuple(spec.channel() for spec in metadata.channels)
+    if metadata.format_version != rows_version(bool(metadata.image_processor), any(c.is_ragged for c in channels)):
+        raise FormatError(
+            "the Arrow schema's format version must be 2 if it has an image processor, 3 if it has a ragged channel, "
+            "and 1 otherwise."
+        )
+    return channels, metadata.image_processor
 
 
 def widen(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:

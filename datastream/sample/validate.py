@@ -10,11 +10,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from datastream.errors import SampleError
-from datastream.sample.channel import LOSS_MASK, TOKENS, Channel
+from datastream.sample.channel import LOSS_MASK, SAMPLING_IDS, TOKENS, Channel
 from datastream.sample.chunk import Chunk, is_valid
 from datastream.sample.images.column import IMAGES, has_image_column
 from datastream.sample.images.encoded import read_header
 from datastream.sample.images.spans import check_untrained, find_spans
+from datastream.sample.ragged import Ragged
 from datastream.sample.records import MAX_METADATA_DEPTH, STATUSES, checked_json, decode_metadata
 from datastream.sample.sample import covered_length, length_problem
 from datastream.sample.schema import image_processor_of
@@ -46,6 +47,7 @@ def checked_chunk(batch: pa.RecordBatch, channels: Iterable[Channel], first: int
     if values:
         _check_metadata(batch["metadata"], first)
         check_images(chunk, first)
+        check_sampling_ids(chunk, first)
     return chunk
 
 
@@ -73,6 +75,9 @@ def _value_problems(chunk: Chunk) -> Iterator[tuple[int, str]]:
     for channel in chunk.channels:
         offsets, values, _ = chunk.columns[channel.name]
         values = values[offsets[0] : offsets[-1]]
+        if channel.is_ragged:
+            yield from _list_problems(channel, chunk.batch[channel.name], offsets, Ragged.of(values))
+            continue
         nested, depths = chunk.batch[channel.name], len(channel.shape) + 1
         for depth in range(depths if _may_hold_null(nested, depths) else 0):
             nested = nested.flatten()
@@ -82,6 +87,45 @@ def _value_problems(chunk: Chunk) -> Iterator[tuple[int, str]]:
         _, index = cast_and_find_bad(channel, values.view(np.uint8) if channel.dtype.kind == "b" else values)
         if index is not None:
             yield locate_bad_value(channel, offsets, index, values[index])
+
+
+def _list_problems(
+    channel: Channel, column: pa.ListArray, offsets: NDArray[np.int32], lists: Ragged
+) -> Iterator[tuple[int, str]]:
+    if _may_hold_null(column, 2):
+        entries = column.flatten()
+        if entries.null_count:
+            yield locate_bad_value(channel, offsets, (int(is_valid(entries).argmin()),), "null")
+        if entries.flatten().null_count:
+            yield locate_bad_value(channel, offsets, lists.place_of(int(is_valid(entries.flatten()).argmin())), "null")
+    numbers = lists.flat.view(np.uint8) if channel.dtype.kind == "b" else lists.flat
+    _, index = cast_and_find_bad(channel, numbers)
+    if index is not None:
+        yield locate_bad_value(channel, offsets, lists.place_of(index[0]), numbers[index])
+
+
+def check_sampling_ids(chunk: Chunk, first: int) -> None:
+    """Check that each token is among the ids that it was drawn from, and that none of those is repeated."""
+    if SAMPLING_IDS not in chunk.channels:
+        return
+    offsets, values, is_set = chunk.columns[SAMPLING_IDS.name]
+    ends, all_tokens, _ = chunk.columns[TOKENS.name]
+    for row in np.flatnonzero(is_set & (chunk.response_lengths > 0)).tolist():
+        lists = Ragged.of(values[offsets[row] : offsets[row + 1]])
+        tokens = all_tokens[ends[row + 1] - len(lists) : ends[row + 1]]
+        places = np.repeat(np.arange(len(lists)), lists.lengths)
+        hits = np.bincount(places[lists.flat == tokens[places]], minlength=len(lists))
+        place = _first((hits == 0) & (lists.lengths > 0))
+        if place is not None:
+            raise SampleError(
+                f"sample {first + row}: sampling_ids[{place}] is {lists[place].tolist()!r:.80}, which lacks the token "
+                f"that was sampled there, {tokens[place]}. Do not shift it: each list describes its own token."
+            )
+        pairs = np.sort(places << 32 | lists.flat)
+        repeat = _first(pairs[1:] == pairs[:-1])
+        if repeat is not None:
+            place, token = divmod(int(pairs[repeat]), 1 << 32)
+            raise SampleError(f"sample {first + row}: sampling_ids[{place}] has the id {token} twice. Give each once.")
 
 
 def _may_hold_null(lists: pa.Array, depth: int) -> bool:

@@ -40,12 +40,14 @@ class StoredFormat:
             raise FormatError(f"{where} is damaged, or datastream did not write it: {error}.") from None
 
 
-def rows_version(has_images: bool) -> int:
-    """Return the version in which the next two formats are written. Data without images stays readable by all."""
+def rows_version(has_images: bool, has_ragged: bool = False) -> int:
+    """Return the lowest version that can hold some rows, so that as many releases as possible read them."""
+    if has_ragged:
+        return 3
     return 2 if has_images else 1
 
 
-ARROW_ROWS = StoredFormat(newest=2)
+ARROW_ROWS = StoredFormat(newest=3)
 """Samples as Arrow columns, in a shard and on the wire."""
 EXPORTED_ROW = StoredFormat(newest=2)
 DATASET = StoredFormat(newest=3)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from datastream.errors import FormatError, StorageError
 from datastream.sample.chunk import Chunk
 from datastream.sample.ids import Numbers
+from datastream.sample.ragged import Ragged
 from datastream.store.folder import Folder
 from datastream.store.manifest import FileEntry, Manifest, block_checksum, checksum, damaged
 
@@ -102,8 +103,13 @@ class PartlyCheckedShard:
 
     def _extents(self, firsts: Numbers, stops: Numbers) -> Iterator[tuple[Numbers, Numbers]]:
         """Yield the ranges of the file's bytes that each channel, and then the images, have for some runs of rows."""
-        for offsets, values, _ in self.chunk.columns.values():
-            yield from self._in_file(values.ctypes.data, values.strides[0], offsets[firsts], offsets[stops])
+        for channel in self.chunk.channels:
+            offsets, values, _ = self.chunk.columns[channel.name]
+            starts, ends = offsets[firsts], offsets[stops]
+            if channel.is_ragged:
+                lists = Ragged.of(values)
+                values, starts, ends = lists.values, lists.offsets[starts], lists.offsets[ends]
+            yield from self._in_file(values.ctypes.data, values.strides[0], starts, ends)
         images = self.chunk.images
         if images and len(images.numbers):
             _, offset_buffer, data = images.dictionary.buffers()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from datastream.sample.channel import Channel, merge_channels
 from datastream.sample.chunk import Chunk
 from datastream.sample.images.column import has_image_column
+from datastream.sample.ragged import Ragged
 from datastream.sample.samples import Samples
 from datastream.sample.schema import declared_channels, trimmed
 
@@ -69,8 +70,14 @@ def _join(pieces: list[pa.RecordBatch], channels: Iterable[Channel]) -> pa.Recor
 
 def _row_bytes(chunk: Chunk) -> NDArray[np.int64]:
     sizes = np.full(len(chunk), _RECORD_BYTES)
-    for offsets, values, _ in chunk.columns.values():
-        sizes += np.diff(offsets).astype(np.int64) * (values.itemsize * int(np.prod(values.shape[1:])))
+    for channel in chunk.channels:
+        offsets, values, _ = chunk.columns[channel.name]
+        tokens = np.diff(offsets).astype(np.int64)
+        if channel.is_ragged:
+            numbers = np.diff(Ragged.of(values).offsets[offsets]).astype(np.int64)
+            sizes += 4 * tokens + numbers * channel.dtype.itemsize
+        else:
+            sizes += tokens * channel.token_bytes
     for name in ("group_id", "rollout_id", "metadata"):
         sizes += pc.binary_length(chunk.batch[name]).fill_null(0).to_numpy()
     return sizes

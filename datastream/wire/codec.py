@@ -212,7 +212,7 @@ def _check_channel_limits(channels: Sequence[Channel]) -> None:
     if len(channels) > MAX_CHANNELS:
         raise WireError(f"the stream declares {len(channels)} channels, but the limit is {MAX_CHANNELS}.")
     for channel in channels:
-        if math.prod(channel.shape) > _MAX_VALUES_A_TOKEN:
+        if not channel.is_ragged and math.prod(channel.shape) > _MAX_VALUES_A_TOKEN:
             raise WireError(
                 f"channel {channel.name} has the shape {channel.shape!r:.80}, but the limit is "
                 f"{_MAX_VALUES_A_TOKEN} values for each token."

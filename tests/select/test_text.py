@@ -147,6 +147,15 @@ def test_near_dedup_compares_whole_groups_with_their_rewards(tmp_path, kept):
     assert kept(recorded(tmp_path / "data", records), near_dedup=True) == [1, 2, 3, 4, 7, 8, 10, 11]
 
 
+def test_the_command_takes_near_dedup_with_and_without_a_similarity(tmp_path, run):
+    text = words(0, 40)
+    recorded(tmp_path / "data", [{"text": " ".join(own)} for own in (text, [*text, "more"], [*text, *words(1, 14)])])
+    for name, value, left in (("a", [], [1, 3]), ("b", ["0.55"], [1]), ("c", ["1"], [1, 2, 3])):
+        assert run("select", "--near-dedup", *value, tmp_path / "data", "--out", tmp_path / name)[0] == 0
+        assert lines(open_dataset(tmp_path / name)) == left
+    assert "from 0.5 to 1" in run("select", tmp_path / "data", "--out", tmp_path / "d", "--near-dedup", "80")[2]
+
+
 def test_a_short_test_prompt_is_matched_whole(tmp_path, kept):
     test = recorded(tmp_path / "test", [chat("What is the capital of France?"), chat("Hi there"), chat("?", "No.")])
     train = [

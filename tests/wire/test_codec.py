@@ -149,7 +149,7 @@ BAD_INPUTS = {
     "given a NoneType": lambda: None,
     "no Arrow IPC message starts at byte 0": lambda: b"\x80\x04\x95 a pickle",
     "no datastream metadata": lambda: plain_arrow(pa.table({"tokens": [[1]]})),
-    "format version 3.*Upgrade": lambda: declaring(format_version=3),
+    "format version 4.*Upgrade": lambda: declaring(format_version=4),
     "must be 2 if it has an image processor": lambda: declaring(format_version=2),
     "column 0 is tokens: list<item: int64>": lambda: changed("tokens", [1, 2, 3], pa.list_(pa.int64())),
     "status: dictionary.* but it must be status: string": lambda: changed(

@@ -7,10 +7,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from datastream.errors import SampleError
-from datastream.sample.channel import LOSS_MASK, TOKENS, Channel
+from datastream.sample.channel import LOSS_MASK, TOKENS, Channel, as_values
 from datastream.sample.chunk import Column, is_valid
+from datastream.sample.ragged import Ragged
 from datastream.sample.sample import length_problem
-from datastream.sample.values import bad_value, cast_and_find_bad
+from datastream.sample.values import bad_value, cast_and_find_bad, cast_values
 
 IGNORE_INDEX = -100
 MASK_COLUMNS = ("completion_mask", "assistant_masks", LOSS_MASK.name)
@@ -177,11 +178,20 @@ class TokenizedRows:
                 f"{name} has {lengths[row]} values, but input_ids has {expected[row]}. Give one value for each token."
             )
         column = self._columns[name].flatten()
+        if channel.is_ragged:
+            return _lists(name, channel, column, kept)
         for size in channel.shape:
             if not hasattr(column, "value_lengths") or (column.value_lengths().to_numpy(False) != size).any():
                 raise SampleError(f"the column {name} must have the shape {channel.shape} for each token.")
             column = column.flatten()
         return _cast(name, channel, _numbers(name, column).reshape(-1, *channel.shape), kept)
+
+
+def _lists(name: str, channel: Channel, entries: pa.Array, kept: NDArray[np.bool_]) -> NDArray[Any]:
+    if not hasattr(entries, "value_lengths") or entries.null_count:
+        raise SampleError(f"the column {name} must have a list for each token.")
+    lists = Ragged.from_lengths(entries.value_lengths().to_numpy(), _numbers(name, entries.flatten()))[kept]
+    return cast_values(channel, as_values(lists), len(lists))
 
 
 def _kept(values: NDArray[Any], kept: NDArray[np.bool_]) -> NDArray[Any]:

@@ -1,7 +1,6 @@
 """Copying samples from Arrow buffers into a batch's arrays, all channels in one gather."""
 
 import copy
-import math
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -15,6 +14,7 @@ from datastream.errors import ConfigError
 from datastream.plan.geometry import Placement
 from datastream.sample.channel import LOSS_MASK, TOKENS, Channel
 from datastream.sample.chunk import Chunk
+from datastream.sample.ragged import Ragged
 from datastream.sample.targets import first_possible_target
 from datastream.store.importing.hf import IGNORE_INDEX
 from datastream.stream.building.gather import BUFFER, MAX_BYTES, SIZE, START, gather
@@ -57,7 +57,8 @@ class Collator:
         self._mask = ordered.index(LOSS_MASK)
         self._response_only = np.array([[int(c.span == "response")] for c in ordered])
         self._shifted = np.array([[int(shift and c.describes == "target")] for c in ordered])
-        self._token_bytes = np.array([[c.dtype.itemsize * math.prod(c.shape)] for c in ordered])
+        self._ragged = {number for number, channel in enumerate(ordered) if channel.is_ragged}
+        self._token_bytes = np.array([[0 if c.is_ragged else c.token_bytes] for c in ordered])
 
         if (size := widest * int(self._token_bytes.max())) > _MAX_ROW_BYTES:
             raise ConfigError(
@@ -67,7 +68,9 @@ class Collator:
         zeros = pa.py_buffer(np.zeros(size, np.uint8))
 
         def run(channel: Channel, value: float) -> pa.Buffer:
-            return pa.py_buffer(np.full((widest, *channel.shape), value, channel.dtype)) if value else zeros
+            if not value or channel.is_ragged:
+                return zeros
+            return pa.py_buffer(np.full((widest, *channel.shape), value, channel.dtype))
 
         self._fills = [zeros, *(run(c, c.fill) for c in ordered)]
         self._fill_numbers = np.array([[number if c.fill else 0] for number, c in enumerate(ordered, 1)])
@@ -91,7 +94,8 @@ class Collator:
             yield self._with_labels(self._blank(placement) if placement.is_filler else next(copies))
 
     def _blank(self, placement: Placement) -> dict[str, NDArray[Any]]:
-        return {c.name: np.full((placement.rows, placement.width, *c.shape), c.fill, c.dtype) for c in self._channels}
+        size = placement.rows, placement.width
+        return {c.name: np.full((*size, *((1,) if c.is_ragged else c.shape)), c.fill, c.dtype) for c in self._channels}
 
     def _with_labels(self, arrays: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         tokens = arrays.pop(TOKENS.name)
@@ -119,7 +123,7 @@ class Collator:
 
     def _copy(self, rows: Rows, placements: Sequence[Placement]) -> Iterator[dict[str, NDArray[Any]]]:
         first, sizes = self._lay_out(rows, placements)
-        buffers, strides, sparse = self._fills.copy(), [0] * len(self._fills), set()
+        buffers, strides, sparse = self._fills.copy(), [0] * len(self._fills), set(self._ragged)
         for chunk in rows.chunks:
             holdings = self._holdings.get(chunk) or self._find_holdings(chunk)
             buffers += holdings.buffers
@@ -138,6 +142,8 @@ class Collator:
         for placement, span, block in zip(placements, spans, blocks, strict=True):
             arrays, offset = {}, 0
             for channel in self._channels:
+                if channel.is_ragged:
+                    continue
                 array = np.ndarray((placement.rows, placement.width, *channel.shape), channel.dtype, block, offset)
                 arrays[channel.name], offset = array, offset + array.nbytes
             for number in sparse:  # these have only their default so far
@@ -145,13 +151,16 @@ class Collator:
                 skipped = first[number, own] - rows.prompts[own] * self._response_only[number]
                 starts = placement.bounds[:-1] + sizes[0, number, own]
                 copies = zip(range(*span), skipped, starts, sizes[1, number, own], strict=True)
-                _copy_one_by_one(rows, channel, copies, arrays[channel.name])
+                if channel.is_ragged:
+                    arrays[channel.name] = _padded_lists(rows, channel, copies, placement)
+                else:
+                    _copy_one_by_one(rows, channel, copies, arrays[channel.name])
             yield arrays
 
     def _find_holdings(self, chunk: Chunk) -> _Holdings:
         holdings = _Holdings(self._defaults.copy(), [0] * len(self._channels), set())
         for number, channel in enumerate(self._channels):
-            if channel.name in chunk.columns:
+            if channel.name in chunk.columns and not channel.is_ragged:
                 offsets, values, is_set = chunk.columns[channel.name]
                 if is_set.all() and values.nbytes <= MAX_BYTES:
                     holdings.buffers[number] = pa.py_buffer(values[offsets[0] : offsets[-1]])
@@ -160,6 +169,28 @@ class Collator:
                     holdings.sparse.add(number)
         self._holdings[chunk] = holdings
         return holdings
+
+
+def _padded_lists(
+    rows: Rows, channel: Channel, copies: Iterable[tuple[int, int, int, int]], placement: Placement
+) -> NDArray[Any]:
+    """Return a ragged channel as `[rows, width, K]`, where K is the length of the batch's longest list."""
+    parts = []
+    for place, skip, start, size in copies:
+        values = rows.values(place, channel)
+        if size and values is not None:
+            parts.append((start, Ragged.of(values[skip : skip + size])))
+    longest = max([1, *(int(lists.lengths.max()) for _, lists in parts)])
+    size = placement.width * longest * channel.dtype.itemsize
+    if size > _MAX_ROW_BYTES:
+        raise ConfigError(
+            f"{channel.name} has a list of {longest:,} values, so it takes {size} bytes in a row of {placement.width} "
+            "tokens, but the limit is 1 GiB. Lower max_tokens, or sample with a top_k."
+        )
+    output = np.full((placement.rows * placement.width, longest), channel.fill, channel.dtype)
+    for start, lists in parts:
+        output[start : start + len(lists)][np.arange(longest) < lists.lengths[:, None]] = lists.flat
+    return output.reshape(placement.rows, placement.width, longest)
 
 
 def _copy_one_by_one(

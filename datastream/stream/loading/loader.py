@@ -1,7 +1,6 @@
 """Iterating over a stream with worker processes, from a position that can be saved."""
 
 import dataclasses
-import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
@@ -170,7 +169,7 @@ def _step_bytes(builder: Builder, number: int) -> int:
     """Estimate the size of a rank's share of any step from one of them."""
     placement = builder.splitter.geometry.place(builder.planner.step(number).lengths)
     tokens = max(placement.rows * placement.width // builder.parallel.dp_size, builder.planner.longest)
-    return tokens * (_ID_BYTES + sum(c.dtype.itemsize * math.prod(c.shape) for c in builder.source.channels))
+    return tokens * (_ID_BYTES + sum(c.token_bytes for c in builder.source.channels))
 
 
 def _as_it_is(shared: Any) -> Any:
