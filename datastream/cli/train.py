@@ -209,6 +209,12 @@ _FLAGS: list[tuple[str, str, Any, str]] = [
         "With a queue, pass over groups whose advantages are all zero, and fill each step with others.",
     ),
     (
+        "share_routing",
+        "--share-routing/--no-share-routing",
+        bool,
+        "With a queue, give the prompt that a group shares one routing, so that a tree computes it once.",
+    ),
+    (
         "max_sampler_gap",
         "--max-sampler-gap",
         float,

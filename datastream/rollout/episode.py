@@ -145,15 +145,20 @@ def _may_be_trained(turn: Sample) -> bool:
 def _merged_values(turns: list[_MergedTurn], channel: Channel) -> NDArray[Any]:
     # turn 1  p p r r            weights      a b
     # turn 2  p p r r o o r      weights              c    ->    a b 0 0 c
-    merged = np.full((turns[-1].length, *channel.shape), channel.fill, channel.dtype)
-    start = 0
+    pieces = []
+    done = turns[0].prompt_length if channel.span == "response" else 0
     for turn in turns:
-        start = max(start, turn.prompt_length if channel.span == "response" else 0)
+        start = max(done, turn.prompt_length) if channel.span == "response" else done
+        # A turn's last token is first an input in the next turn, which has its value if it covers that token.
+        is_left_to_next = channel.describes == "input" and channel.span == "tokens" and turn is not turns[-1]
+        stop = turn.length - 1 if is_left_to_next else turn.length
         values = turn.values.get(channel.name)
         if values is not None:
-            merged[start : turn.length] = values[len(values) - (turn.length - start) :]
+            own = values[len(values) - (turn.length - start) :][: stop - start]
         elif channel.default is not None:
-            merged[start : turn.length] = channel.default
-        # A turn's last token is first an input in the next turn.
-        start = turn.length - (channel.describes == "input")
-    return merged[turns[0].prompt_length :] if channel.span == "response" else merged
+            own = np.full((stop - start, *channel.shape), channel.default, channel.dtype)
+        else:
+            own = channel.filled(stop - start)
+        pieces += [channel.filled(start - done), own]
+        done = stop
+    return np.concatenate(pieces)

@@ -7,7 +7,8 @@ import numpy as np
 
 from datastream.errors import SampleError
 from datastream.rollout.episode import TurnJoiner
-from datastream.sample.channel import BUILT_IN, Channel, merge_channels
+from datastream.sample.channel import BUILT_IN, SAMPLING_IDS, Channel, merge_channels
+from datastream.sample.ragged import Ragged
 from datastream.sample.sample import Sample
 from datastream.sample.samples import SampleSequence
 from datastream.sample.values import naming_sample
@@ -81,7 +82,11 @@ def _only(name: str, values: Sequence[str | None]) -> str | None:
 def _undeclared_channels(turns: list[Sample], declared: Iterable[Channel]) -> Iterable[Channel]:
     for name in sorted({name for turn in turns for name in turn.channels} - {channel.name for channel in declared}):
         given = [(turn.channels[name], turn) for turn in turns if name in turn.channels]
+        if name == SAMPLING_IDS.name:
+            yield SAMPLING_IDS
+            continue
         dtype = np.result_type(*{values.dtype for values, _ in given})
-        shape = max((values for values, _ in given), key=len).shape[1:]
+        is_ragged = any(isinstance(values, Ragged) for values, _ in given)
+        shape = (None,) if is_ragged else max((values for values, _ in given), key=len).shape[1:]
         covers_response = all(len(values) == turn.response_length for values, turn in given)
         yield Channel(name, dtype, shape, span="response" if covers_response else "tokens")

@@ -151,6 +151,7 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
     num_workers: int = 0
     reward_key: str | None = None
     refill: bool = False
+    share_routing: bool = False
     max_sampler_gap: float = 0.08
     queue_timeout: float = 600.0
     bad_rollouts: Literal["error", "skip"] = "error"
@@ -184,8 +185,8 @@ class TrainConfig(Settings, frozen=True, kw_only=True):
         """Return `mix` for a run on datasets, and refuse the settings that only a queue can follow."""
         if isinstance(self.mix, dict):
             raise ConfigError("a mix of names applies only to a queue. Give one number for each dataset, in order.")
-        if self.refill:
-            raise ConfigError("refill applies only to a queue. Leave it out.")
+        if self.refill or self.share_routing:
+            raise ConfigError("refill and share_routing apply only to a queue. Leave them out.")
         return self.mix
 
     @property

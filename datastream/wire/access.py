@@ -111,7 +111,10 @@ def user_token() -> str:
     except OSError as error:
         raise StorageError(f"cannot keep a token in {path}: {error.strerror}. Set {TOKEN_VARIABLE} instead.") from error
     if status.st_mode & 0o077 or status.st_uid != os.geteuid():
-        raise ConfigError(f"other users have access to the token in {path}. Delete the file, and a new one is made.")
+        raise ConfigError(
+            f"other users have access to the token in {path}. Delete the file, and a new one is made, or set "
+            f"{TOKEN_VARIABLE}."
+        )
     return _checked(token, f"the token in {path}")
 
 

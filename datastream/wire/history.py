@@ -46,6 +46,18 @@ def history_columns(dataset: Dataset) -> dict[str, pa.Array] | None:
     return {name: pa.array(column, kind) for (name, kind), column in zip(kinds.items(), facts.T, strict=True)}
 
 
+def check_has_no_evaluation(dataset: Dataset) -> None:
+    """Refuse to train on a queue's folder that holds rollouts which were put only for evaluation."""
+    if _database_of(dataset) is None:
+        return
+    with _reading(dataset) as tables:
+        if tables.has_evaluation_groups():
+            raise ConfigError(
+                f"{dataset.location} is a queue's folder with evaluation rollouts, which must not be trained. Copy the "
+                """others with `datastream select --where "sample.fate IS DISTINCT FROM 'evaluation'"`."""
+            )
+
+
 def trained_step(dataset: Dataset, step: int) -> tuple[Numbers, Samples]:
     """Return the numbers of the samples that a step trained, and those samples with the advantages that it gave them.
 

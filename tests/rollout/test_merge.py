@@ -230,6 +230,18 @@ def test_the_builder_takes_user_channels_as_merge_turns_does():
     assert sample.channels["experts"].tolist() == [1, 1, 1, 2, 2, 2, 2]
 
 
+@pytest.mark.parametrize("name", ["sampling_ids", "other"])
+def test_a_ragged_channel_has_empty_lists_between_the_responses(name):
+    channel, lists = Channel(name, "int32", (None,)), [[[4, 1], [5]], [[6, 2, 3]]]
+    turns = [Sample([1, 4, 5], 2, channels={name: lists[0]}), Sample([1, 4, 5, 8, 8, 6], 1, channels={name: lists[1]})]
+    rollout = RolloutBuilder(channels=[channel])
+    for turn, own in zip(turns, lists, strict=True):
+        rollout.add_prompt(turn.tokens[: -len(own)])
+        rollout.add_response(turn.tokens[-len(own) :], channels={name: own})
+    for merged in (merge_turns(turns), merge_turns(turns, channels=[channel]), rollout.finish()):
+        assert Samples(merged, [channel])[0].channels[name].tolist() == [[4, 1], [5], [], [], [6, 2, 3]]
+
+
 def test_pending_turns_merge_as_they_will_be_trained():
     first, second = Sample([1, 7, 4], 1, status="pending"), Sample([1, 7, 4, 8, 6], 1, status="pending")
     assert [sample.status for sample in merge_turns([first, second])] == ["pending"]

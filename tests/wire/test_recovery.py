@@ -52,10 +52,17 @@ def test_damage_is_named_and_nothing_is_changed(serve, tmp_path, database, patte
     assert numbers(step(serve(), 1, 2)) == [1]
 
 
-def test_a_waiting_group_that_has_gone_from_the_database_is_noticed(serve, tmp_path, database):
+@pytest.mark.parametrize(
+    ("sql", "message"),
+    [
+        ("DELETE FROM groups WHERE fate = 'waiting'", "waiting groups are not those"),
+        ("CREATE TRIGGER other AFTER INSERT ON keys BEGIN DELETE FROM keys; END", "tables are not those"),
+    ],
+)
+def test_a_database_that_was_edited_is_refused(serve, tmp_path, database, sql, message):
     with closing(sqlite3.connect(database)) as connection, connection:
-        connection.execute("DELETE FROM groups WHERE fate = 'waiting'")
-    assert_refused_untouched(serve, tmp_path, "waiting groups are not those")
+        connection.execute(sql)
+    assert_refused_untouched(serve, tmp_path, message)
 
 
 @pytest.mark.parametrize("failing", [0, 1, "COMMIT"], ids=["the put's file", "its name", "the database"])

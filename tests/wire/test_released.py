@@ -9,13 +9,14 @@ import xxhash
 
 from datastream import AdapterRef, open_dataset, wire
 from datastream.errors import ConfigError, QueueError
+from datastream.rollout.groups import grouping_of
 from datastream.wire.history import history_columns
 from tests.images import drawn
 from tests.strategies import bits
 from tests.wire.helpers import assert_refused_untouched, group, numbers, step
 from tools.export_schemas import FOLDER
 
-V1, V2 = FOLDER / "golden" / "v1", FOLDER / "golden" / "v2"
+V1, V2, V3 = (FOLDER / "golden" / f"v{number}" for number in (1, 2, 3))
 MATH = AdapterRef("math", registration_id="r-81")
 
 
@@ -44,6 +45,28 @@ def test_the_golden_queue_of_version_1_carries_on(serve, tmp_path, caplog):
     assert numbers(open_dataset(tmp_path)) == [0, 1, 2, 3, 4]
     (kept,) = tmp_path.glob("queue/puts/*.unknown")  # which version 1 may never have acknowledged
     assert (wire.decode(kept.read_bytes()), len(caplog.messages)) == (group(7), 1)
+
+
+def test_the_golden_wire_bytes_and_queue_of_version_3_carry_on(serve, tmp_path):
+    ragged = wire.decode((V3 / "wire" / "ragged.arrows").read_bytes())
+    assert [sample.channels["sampling_ids"].tolist() for sample in ragged] == [[[2, 9], [], [4]], [[5, 6, 7]]] * 2
+    assert (grouping_of(ragged).group.tolist(), ragged[3].group_id, ragged.origin.tokenizer) == (
+        [0, 0, 2, 2],
+        "q",
+        "golden",
+    )
+    shutil.copytree(V3 / "queue", tmp_path, dirs_exist_ok=True)
+    client = serve()
+    client.put(ragged, source="code", key="ragged")
+    assert client.score("late", 3)
+    client.put(group(3)[1:], group_size=2)
+    held = client.open_step(1, batch_size=2, policy_version=0)
+    assert (held[1].advantages.tolist(), held.reward_measures()["eval/reward"]) == ([1], 0.5)
+    assert [sample.reward for sample in step(client, 2, 6)] == [0, 1, 0, 3, 0, 1]
+    client.flush()
+    history = history_columns(open_dataset(tmp_path))
+    assert history["step"].to_pylist() == [0, 0, None, None, None, None, 1, 1, *[2] * 6]
+    assert history["fate"].to_pylist()[2:6:2] == ["passed_over", "evaluation"]
 
 
 def assert_has_the_released_status(client):

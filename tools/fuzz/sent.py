@@ -37,17 +37,23 @@ def _samples():
     return Samples(open_dataset(GOLDEN / "dataset"))
 
 
+@functools.cache
+def _ragged():
+    return wire.decode((GOLDEN.with_name("v3") / "wire" / "ragged.arrows").read_bytes())
+
+
 def wire_bytes(folder, rng):
     """Most cases have no checksum, as from another Arrow library, so that every later check has to do its own work."""
-    table, compression, kind = _samples().table, rng.choice([None, "zstd", "lz4"]), rng.random()
+    original = _ragged() if rng.random() < 0.3 else _samples()
+    table, compression, kind = original.table, rng.choice([None, "zstd", "lz4"]), rng.random()
     if kind < 0.2:
         table = table.replace_schema_metadata({"datastream": mutated_text(table.schema.metadata[b"datastream"], rng)})
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as writer:
-        provenance = read_outline(wire.encode(_samples())).provenance
+        provenance = read_outline(wire.encode(original)).provenance
         metadata = {PROVENANCE_KEY: mutated_text(provenance, rng)} if 0.2 <= kind < 0.3 else None
         writer.write_batch(pa.concat_batches(table.to_batches()), custom_metadata=metadata)
-    data = bytes(wire.encode(_samples(), compression=compression) if kind > 0.9 else sink.getvalue())
+    data = bytes(wire.encode(original, compression=compression) if kind > 0.9 else sink.getvalue())
     data = data if kind < 0.3 else mutate_bytes(data, rng)
     (folder / "case").write_bytes(data)
     try:
@@ -56,7 +62,7 @@ def wire_bytes(folder, rng):
         assert isinstance(error, WireError)  # noqa: PT017
         raise
     # The table has the ids as they are sent, with a suffix where two writes use one.
-    assert samples.table.equals(_samples().table) if kind > 0.9 else samples == Samples(list(samples), samples.channels)
+    assert samples.table.equals(original.table) if kind > 0.9 else samples == Samples(list(samples), samples.channels)
     arrivals_of(samples, [PutOptions("key")])
     twice = with_ids_apart(concatenated([samples.table] * 2), np.repeat([0, 1], len(samples)))
     assert len(write_dataset(folder / "copy", twice, mode="overwrite")) == 2 * len(samples)
@@ -168,7 +174,7 @@ def queue_requests(folder, rng):
         options = {"refill": rng.random() < 0.5, "advantages": rng.random() < 0.5, "normalize": True, "reward_key": "x"}
         options["mix"] = rng.choice([{}, {"code": 0.3, "default": 0.7}])
         contents = {
-            "put": rng.choice([wire.encode(_samples()), _single("d")]),
+            "put": rng.choice([wire.encode(_samples()), wire.encode(_ragged()), _single("d")]),
             "put_many": _single("d", rng.choice(["pending", "failed"])),
             "advantages": encode_advantages(Samples([Sample([1, 2, 3], 2, advantages=[1, 2])] * 2)),
         }

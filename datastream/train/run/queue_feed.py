@@ -65,6 +65,7 @@ class QueueFeed(Feed):
                 "with a critic, equal rewards still give advantages, so refill would waste them. Leave it out."
             )
         self._mix = checked_mix(config.mix)
+        self._wants_advantages = updates.makes_advantages(Samples())  # for samples that bring none
         self._url, self._config, self._updates, self._folder, self._ranks = url, config, updates, folder, ranks
         self._adapter = configured_ref(config.lora) if config.lora and config.lora.name else None
         self._length, self._next = config.steps, 0
@@ -170,8 +171,9 @@ class QueueFeed(Feed):
                             timeout=min(left, _LONGEST_WAIT),
                             skip_oversized=config.bad_rollouts == "skip",
                             refill=config.refill,
+                            share_routing=config.share_routing,
                             mix=self._mix,
-                            advantages=self._updates.makes_advantages(Samples()),
+                            advantages=self._wants_advantages,
                             normalize=config.normalize_advantages,
                             reward_key=config.reward_key,
                         )

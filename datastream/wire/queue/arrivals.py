@@ -12,6 +12,7 @@ import xxhash
 from datastream.errors import SampleError, WireError
 from datastream.sample.channel import ADVANTAGES
 from datastream.sample.chunk import Chunk
+from datastream.sample.ragged import Ragged
 from datastream.sample.records import AdapterRef
 from datastream.sample.samples import Samples
 from datastream.sample.schema import RECORD_FIELDS
@@ -117,7 +118,11 @@ class _ArrivedRows:
             first, last = offsets[start], offsets[stop]
             if first < last:  # another put of the request may have brought the column
                 digest.update(name.encode() + is_set[start:stop].tobytes())
-                digest.update(values[first:last].data)
+                own = values[first:last]
+                if isinstance(own, Ragged):
+                    digest.update(own.lengths.astype(np.int32).data)
+                    own = own.flat
+                digest.update(own.data)
         if self._chunk.images:
             for row in range(start, stop):
                 digest.update(b"".join(image.digest for image in self._chunk.images.row(row)))

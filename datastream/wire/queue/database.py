@@ -1,6 +1,8 @@
 """A queue's SQLite file: checked records in and out, and SQLite's errors as ours."""
 
+import functools
 import sqlite3
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +15,15 @@ from datastream.wire.queue.schema import QUEUE_STATE, SCHEMA
 
 _Record = TypeVar("_Record", bound=msgspec.Struct)
 _STORAGE_FAULTS = ("SQLITE_IOERR", "SQLITE_FULL", "SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_PERM")
+_DECLARATIONS = "SELECT sql FROM sqlite_master WHERE sql IS NOT NULL ORDER BY name"
+
+
+@functools.cache
+def _expected_declarations() -> list[Any]:
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.text_factory = bytes
+        connection.executescript(SCHEMA)
+        return connection.execute(_DECLARATIONS).fetchall()
 
 
 class Database:
@@ -36,6 +47,8 @@ class Database:
             if version == 0:
                 raise damaged(path, "it is empty")
             QUEUE_STATE.check(version, str(path))
+            if self.execute(_DECLARATIONS) != _expected_declarations():  # a view or a trigger could run for ever
+                raise damaged(path, "its tables are not those of a queue")
         except BaseException as error:
             self.close()
             if isinstance(error, sqlite3.Error):

@@ -50,11 +50,11 @@ class _JournalGroup(msgspec.Struct):
     oldest_version: Count | None
 
 
-class _Event(msgspec.Struct, tag_field="event"):
+class _JournalEvent(msgspec.Struct, tag_field="event"):
     pass
 
 
-class _PutEvent(_Event, tag="put"):
+class _PutEvent(_JournalEvent, tag="put"):
     key: HexName
     file: HexName
     bytes: Count
@@ -65,12 +65,12 @@ class _PutEvent(_Event, tag="put"):
     image_processor: ImageSettings | None = None
 
 
-class _DropEvent(_Event, tag="drop"):
+class _DropEvent(_JournalEvent, tag="drop"):
     tenant: str | None
     groups: list[Count]
 
 
-class _StepEvent(_Event, tag="step"):
+class _StepEvent(_JournalEvent, tag="step"):
     tenant: str | None
     step: Count
     batch_size: Count
@@ -78,34 +78,34 @@ class _StepEvent(_Event, tag="step"):
     groups: Annotated[list[Count], msgspec.Meta(min_length=1)]
 
 
-class _SetAsideEvent(_Event, tag="set_aside"):
+class _SetAsideEvent(_JournalEvent, tag="set_aside"):
     tenant: str | None
     groups: list[Count]
     reason: str
     step: Count | None = None
 
 
-class _ClaimEvent(_Event, tag="claim"):
+class _ClaimEvent(_JournalEvent, tag="claim"):
     tenant: str | None
     run: str
     old_rollouts: Literal["drop", "train"] | None = None
 
 
-class _RemoveEvent(_Event, tag="remove"):
+class _RemoveEvent(_JournalEvent, tag="remove"):
     tenant: str | None
 
 
-class _ReleaseEvent(_Event, tag="release"):
+class _ReleaseEvent(_JournalEvent, tag="release"):
     tenant: str | None
     step: Count
 
 
-class _CopyingEvent(_Event, tag="copying"):
+class _CopyingEvent(_JournalEvent, tag="copying"):
     puts: Count
     samples: Count
 
 
-class _CopiedEvent(_Event, tag="copied"):
+class _CopiedEvent(_JournalEvent, tag="copied"):
     puts: Count
     samples: Count | None = None
 
@@ -127,7 +127,7 @@ class _SavedLane(msgspec.Struct):
     last_set_aside: str | None = None
 
 
-class _Snapshot(_Event, tag="snapshot"):
+class _Snapshot(_JournalEvent, tag="snapshot"):
     put_count: Count = 0
     group_count: Count = 0
     copied: _CopiedEvent = msgspec.field(default_factory=lambda: _CopiedEvent(0, 0))

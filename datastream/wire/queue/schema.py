@@ -1,4 +1,4 @@
-"""The tables of a queue's database."""
+"""The tables of a queue's database. A start compares their SQL with the file's, so any change is a new version."""
 
 from datastream.sample.versions import StoredFormat
 

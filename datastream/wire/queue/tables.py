@@ -250,6 +250,9 @@ class QueueTables:
         )
         return [(fate.decode(errors="replace"), step) for fate, step in rows]
 
+    def has_evaluation_groups(self) -> bool:
+        return bool(self._database.value("SELECT 1 FROM groups WHERE fate = 'evaluation' LIMIT 1"))
+
     def log_groups(self, lane: Lane, serial: int) -> list[int]:
         """Give a step the evaluation groups and the passed-over groups that none has reported yet, and return them."""
         numbers = self._database.value(
