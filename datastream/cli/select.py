@@ -61,6 +61,7 @@ def select(
     mixed_templates: Annotated[
         bool, Option("--mixed-templates", help="Join datasets that were converted with different chat templates.")
     ] = False,
+    compress: Annotated[bool | None, Option(help="Compress the shards.  [default: on object storage]")] = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Join, filter, deduplicate and compact datasets into a new one. Pairs and RL groups stay whole."""
@@ -81,6 +82,7 @@ def select(
         seed=seed,
         tokenizer=tokenizer,
         mixed_templates=mixed_templates,
+        compress=compress,
     )
     lines = [
         f"Read {_described(report.read)}.",

@@ -67,7 +67,7 @@ def columns_of(subset: Subset, *names: str) -> Iterator[pa.RecordBatch]:
 
 
 def write_compact(
-    out: Location, subset: Subset, shard_bytes: int, factors: NDArray[np.float64] | None = None
+    out: Location, subset: Subset, shard_bytes: int, compress: bool | None, factors: NDArray[np.float64] | None = None
 ) -> tuple[Dataset, int]:
     """Write samples as few, full shards. Return the dataset and the count of samples whose ids got a suffix.
 
@@ -80,8 +80,10 @@ def write_compact(
     scopes = all_scopes(subset)
     meeting = 0 if scopes is None else _count_meeting(subset, scopes)
     if scopes is not None and meeting and len(np.unique(scopes)) <= MAX_KEPT_SCOPES:
-        return write_dataset(out, samples, shard_bytes=shard_bytes), 0
-    return write_dataset(out, _OneScope(samples, renames=meeting > 0), shard_bytes=shard_bytes), meeting
+        return write_dataset(out, samples, shard_bytes=shard_bytes, compress=compress), 0
+    return write_dataset(
+        out, _OneScope(samples, renames=meeting > 0), shard_bytes=shard_bytes, compress=compress
+    ), meeting
 
 
 def _count_meeting(subset: Subset, scopes: Numbers) -> int:

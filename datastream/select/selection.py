@@ -53,6 +53,7 @@ def select_dataset(
     tokenizer: Any = None,
     mixed_templates: bool = False,
     shard_bytes: int = 64 << 20,
+    compress: bool | None = None,
 ) -> SelectionReport:
     """Join datasets, apply the rules in the order of these arguments, and write the rest as a new, compact dataset.
 
@@ -72,6 +73,7 @@ def select_dataset(
         tokenizer: For `decontaminate`, where a dataset has no records and its own tokenizer cannot be loaded.
         mixed_templates: Allows inputs that were converted with different chat templates.
         shard_bytes: The size at which a new shard starts.
+        compress: Whether the shards are compressed. By default they are on object storage.
     """
     check_count("seed", seed, minimum=0)
     draw = None if sample is None else GroupDraw("sample", sample, seed)
@@ -99,7 +101,7 @@ def select_dataset(
     if draw:
         selection.drop("sample", ~draw.by_place(selection.group))
     factors = None if weight is None else _factors(selection.evaluate("weight", weight, seed), selection.kept)
-    _, report.renamed = write_compact(out, selection.kept, shard_bytes, factors)
+    _, report.renamed = write_compact(out, selection.kept, shard_bytes, compress, factors)
     return report
 
 

@@ -24,7 +24,7 @@ from datastream.store.writer import check_can_create
 
 
 def split_dataset(
-    data: Any, out: Location, *, test: Amount, seed: int = 0, shard_bytes: int = 64 << 20
+    data: Any, out: Location, *, test: Amount, seed: int = 0, shard_bytes: int = 64 << 20, compress: bool | None = None
 ) -> tuple[Dataset, Dataset]:
     """Write `out/train` and `out/test`, and return them. Groups that share a record are on one side, and in order.
 
@@ -34,6 +34,7 @@ def split_dataset(
         test: The size of the test set in distinct groups: a count such as 100, or a share such as 0.1 or "10%".
         seed: Decides which groups those are.
         shard_bytes: The size at which a new shard starts.
+        compress: Whether the shards are compressed. By default they are on object storage.
     """
     inputs = JoinedInputs(data)
     paths = [_inside(os.fspath(out), name) for name in ("train", "test")]
@@ -43,11 +44,11 @@ def split_dataset(
     check_can_create(paths[0])
     held_out = _if_written(paths[1], test_part, shard_bytes)
     if held_out:  # by a split that was killed before its second write
-        return write_compact(paths[0], train_part, shard_bytes)[0], held_out
+        return write_compact(paths[0], train_part, shard_bytes, compress)[0], held_out
     check_can_create(paths[1])
-    held_out, _ = write_compact(paths[1], test_part, shard_bytes)
+    held_out, _ = write_compact(paths[1], test_part, shard_bytes, compress)
     try:
-        return write_compact(paths[0], train_part, shard_bytes)[0], held_out
+        return write_compact(paths[0], train_part, shard_bytes, compress)[0], held_out
     except BaseException:
         with suppress(StorageError):
             _take_back(held_out)
@@ -74,13 +75,13 @@ def _take_back(dataset: Dataset) -> None:
 
 
 def _if_written(path: str, samples: Subset, shard_bytes: int) -> Dataset | None:
-    """Return the dataset at `path`, if it has the very bytes that writing the samples would give."""
+    """Return the dataset at `path`, if it has just what writing the samples would give."""
     manifest = folder_at(path).manifest()
     if manifest is None:
         return None
     with tempfile.TemporaryDirectory() as scratch:
-        wanted = write_compact(scratch, samples, shard_bytes)[0].manifest
-    is_same = [entry.sha256 for entry in wanted.files] == [entry.sha256 for entry in manifest.files]
+        wanted = write_compact(scratch, samples, shard_bytes, False)[0].manifest
+    is_same = [entry.content_sha256 for entry in wanted.files] == [entry.content_sha256 for entry in manifest.files]
     return Dataset(folder_at(path), manifest) if is_same else None
 
 

@@ -14,6 +14,7 @@ from datastream.errors import FormatError, StorageError
 from datastream.sample.chunk import Chunk
 from datastream.sample.ids import Numbers
 from datastream.sample.ragged import Ragged
+from datastream.store.compression import unpacked_content
 from datastream.store.folder import Folder
 from datastream.store.manifest import FileEntry, Manifest, block_checksum, checksum, damaged
 
@@ -34,11 +35,29 @@ class CheckedFiles:
         self._flags = np.frombuffer(mmap.mmap(-1, count + 1), bool)
 
     def unchecked(self, entry: FileEntry) -> pa.Buffer:
+        """Return a file's content. That of a compressed shard is unpacked, and has been checked whole."""
+        with naming_map_limit(self.folder, self.manifest):
+            return self._unpacked(entry) if entry.unpacked else self._stored(entry)
+
+    def _stored(self, entry: FileEntry) -> pa.Buffer:
         content = self.held.get(entry.name)
-        if content is None:
-            with naming_map_limit(self.folder, self.manifest):
-                content = self.folder.map(entry)
-        return content
+        return self.folder.map(entry) if content is None else content
+
+    def _unpacked(self, entry: FileEntry) -> pa.Buffer:
+        is_checked = self.is_checked(entry)
+        for _ in range(2):
+            cached = self.folder.map_unpacked(entry, self.held.get(entry.name))
+            content = unpacked_content(cached, check=not is_checked.all())
+            if content is not None:
+                is_checked[:] = True
+                return content
+            self.folder.cache.discard(entry)
+        raise StorageError(f"the cache {self.folder.cache.path} does not keep what is written to it. Set cache_dir.")
+
+    def verify(self, entry: FileEntry) -> None:
+        """Check a file's SHA-256. That of a remote, compressed shard is checked when it is downloaded."""
+        if not (entry.unpacked and self.folder.is_remote):
+            self._check_sha256(entry, self._stored(entry))
 
     def checked(self, entry: FileEntry) -> pa.Buffer:
         content = self.unchecked(entry)
@@ -55,19 +74,20 @@ class CheckedFiles:
         is_checked, size, data = self.is_checked(entry), entry.block_bytes, memoryview(content)
         for block in np.flatnonzero(wanted & ~is_checked).tolist():
             if not entry.blocks:
-                self.check_sha256(entry, content)
+                self._check_sha256(entry, content)
             elif block_checksum(data[block * size : (block + 1) * size]) != entry.blocks[4 * block : 4 * block + 4]:
                 raise self._damaged(entry, f"the block at byte {block * size:,} does not have its checksum")
             is_checked[block] = True
 
-    def check_sha256(self, entry: FileEntry, content: pa.Buffer) -> None:
+    def _check_sha256(self, entry: FileEntry, content: pa.Buffer) -> None:
         if checksum(content) != entry.sha256:
             raise self._damaged(entry, "its SHA-256 is not the one in the manifest")
 
     def _damaged(self, entry: FileEntry, cause: str) -> FormatError:
-        where, cache = self.folder.where(entry.name), self.folder.cache
-        if cache is None:
+        where = self.folder.where(entry.name)
+        if not self.folder.is_remote:
             return damaged(where, cause)
+        cache = self.folder.cache
         cache.discard(entry)
         return FormatError(
             f"the copy of {where} in {cache.path} was damaged: {cause}. It has been deleted, so try again."
@@ -91,7 +111,7 @@ class PartlyCheckedShard:
 
     def check_rows(self, rows: Numbers) -> None:
         self._reads += 1
-        if self._reads > _PARTIAL_READS:
+        if self._reads > _PARTIAL_READS or self._entry.block_count == 1:
             self.check_all()
             return
         # Counts the ranges that cover each block:  blocks 1-2 and 2-3  ->  [0 1 1 -1 -1]  ->  [0 1 2 1 0]

@@ -44,7 +44,7 @@ def open_dataset(
     Args:
         path: A folder, or a URL such as `s3://bucket/name`.
         filesystem: The pyarrow or fsspec file system of `path`, if the URL does not say enough.
-        cache_dir: Where remote shards are kept: by default `$DATASTREAM_CACHE_DIR`, or `~/.cache/datastream`.
+        cache_dir: Where remote and unpacked shards are kept: `$DATASTREAM_CACHE_DIR`, or `~/.cache/datastream`.
         cache_bytes: The most that is kept there: by default `$DATASTREAM_CACHE_BYTES`, or 32 GiB.
     """
     folder = folder_at(path, filesystem, cache_dir, cache_bytes)
@@ -73,6 +73,7 @@ class Dataset(SampleSequence):
         self.origin, self.scorers = manifest.origin, manifest.scorers
         self.chunk_starts, self._write_starts = starts_of(manifest.shards), starts_of(manifest.index)
         self._files = CheckedFiles(folder, manifest, _held_files(folder, manifest) if held is None else held)
+        self._uses_cache = folder.is_remote or any(entry.unpacked for entry in manifest.shards)
         # Threads share no lock, which a fork could leave held. At worst, two of them read one shard.
         self._shards: dict[int, PartlyCheckedShard] = {}
         self._checked: dict[int, Chunk] = {}
@@ -107,11 +108,11 @@ class Dataset(SampleSequence):
         return self.chunk_starts
 
     def _fingerprinted(self) -> Iterator[bytes]:
-        return (entry.sha256.encode() for entry in self.manifest.sample_files)
+        return (entry.content_sha256.encode() for entry in self.manifest.sample_files)
 
     @property
     def is_remote(self) -> bool:
-        return self.folder.cache is not None
+        return self.folder.is_remote
 
     @cached_property
     def sample_index(self) -> SampleIndex:
@@ -172,10 +173,11 @@ class Dataset(SampleSequence):
 
     def _forget_evicted(self) -> None:
         """A file that has left the cache takes up disk for as long as it is mapped."""
-        if self.folder.cache is None:
+        if not self._uses_cache:
             return
         for number in self._shards.copy():
-            if not self.folder.cache.holds(self.manifest.shards[number]):
+            entry = self.manifest.shards[number]
+            if (self.is_remote or entry.unpacked) and not self.folder.cache.holds(entry):
                 self._shards.pop(number, None)
                 self._checked.pop(number, None)
 
@@ -201,7 +203,7 @@ class Dataset(SampleSequence):
 
     def _fully_verified(self, number: int) -> Chunk:
         entry = self.manifest.shards[number]
-        self._files.check_sha256(entry, self._files.unchecked(entry))
+        self._files.verify(entry)
         return self.verified_chunk(number)
 
     def _verified_writes(self) -> Iterator[Iterator[Chunk]]:
@@ -215,7 +217,7 @@ class Dataset(SampleSequence):
         It checks each file's checksum, validates each sample, and compares the index and the totals with the shards.
         """
         for entry in (*self.manifest.index, *self.manifest.record_files):
-            self._files.check_sha256(entry, self._files.unchecked(entry))
+            self._files.verify(entry)
         for start, stop in pairwise(self.chunk_starts.tolist()):
             self._records.keys(np.arange(start, stop))
             if self.has_records:
@@ -250,7 +252,7 @@ def _pending_as_completed(chunk: Chunk) -> Chunk:
 
 def _held_files(folder: Folder, manifest: Manifest) -> dict[str, pa.Buffer]:
     held = hold_files(folder, manifest, manifest.sample_files)
-    if folder.cache is None:
+    if not folder.is_remote:
         for entry in manifest.record_files:
             with suppress(FormatError):  # a stream needs none of them, and reading one names what is wrong
                 held |= hold_files(folder, manifest, [entry])

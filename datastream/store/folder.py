@@ -6,12 +6,24 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import filelock
 import pyarrow as pa
 
 from datastream.errors import AlreadyExistsError, DatastreamError, StorageError
-from datastream.store.manifest import MANIFEST, MAX_MANIFEST_BYTES, PENDING, FileEntry, Manifest, damaged, is_own_name
+from datastream.sample.lazy import cached_property
+from datastream.store.compression import write_unpacked
+from datastream.store.manifest import (
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    PENDING,
+    FileEntry,
+    Manifest,
+    checksum,
+    damaged,
+    is_own_name,
+)
 from datastream.store.objects.cache import Cache, map_file
 
 _LOCK = ".lock"
@@ -21,7 +33,9 @@ class Folder(ABC):
     """A place that holds a dataset's files."""
 
     location: str
-    cache: Cache | None = None
+    is_remote = False
+    cache: Cache
+    """Has the files that are downloaded, and the shards that are unpacked."""
     salt = ""
     """Goes into the names of the files that the current write makes."""
 
@@ -64,6 +78,10 @@ class Folder(ABC):
         """Return a file's content without reading it into private memory."""
 
     @abstractmethod
+    def map_unpacked(self, entry: FileEntry, held: pa.Buffer | None) -> pa.Buffer:
+        """Return the cache's file for a compressed shard, which `held` has if it is mapped already."""
+
+    @abstractmethod
     def writing(self) -> AbstractContextManager[None]:
         """Be a writer of the folder. Of writers that overlap, at most one commits."""
 
@@ -96,11 +114,21 @@ def removal_order(names: Iterable[str]) -> list[str]:
 class LocalFolder(Folder):
     """A folder on a POSIX file system."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        self._cache_settings = cache_dir, cache_bytes
         self.path = Path(path).expanduser().absolute()
         self.location = str(self.path)
         self._staged: set[str] = set()
         self._found: set[str] = set()
+
+    @cached_property
+    def cache(self) -> Cache:  # type: ignore[override]
+        return Cache.at(*self._cache_settings)
 
     def manifest_bytes(self) -> bytes | None:
         path = self.path / MANIFEST
@@ -128,6 +156,15 @@ class LocalFolder(Folder):
             raise damaged(self.location, f"{entry.name} is missing") from None
         self.check_size(entry, content.size)
         return content
+
+    def map_unpacked(self, entry: FileEntry, held: pa.Buffer | None) -> pa.Buffer:
+        def unpack(file: BinaryIO) -> None:
+            compressed = self.map(entry) if held is None else held
+            if checksum(compressed) != entry.sha256:
+                raise damaged(self.where(entry.name), "its SHA-256 is not the one in the manifest")
+            write_unpacked(compressed, entry, self.where(entry.name), file)
+
+        return self.cache.map(entry, unpack)
 
     @contextmanager
     def writing(self) -> Iterator[None]:

@@ -25,7 +25,7 @@ def folder_at(
     text = os.fspath(path)
     url = _URL.match(text)
     if url is None and filesystem is None:
-        return LocalFolder(path)
+        return LocalFolder(path, cache_dir, cache_bytes)
     from pyarrow import fs  # slow to import, and most datasets are local
 
     from datastream.store.objects.clients import dependable
@@ -38,7 +38,7 @@ def folder_at(
                 raise ValueError("a URL ends at #, so this one would name another folder. Write %23 for it.")
             filesystem, root = fs.FileSystem.from_uri(text)
             if isinstance(filesystem, fs.LocalFileSystem):
-                return LocalFolder(root)
+                return LocalFolder(root, cache_dir, cache_bytes)
         elif isinstance(filesystem, fs.FileSystem):
             root = _path_of(url) if url else text
         else:

@@ -34,6 +34,13 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 _MIN_BLOCK_BYTES, _MAX_BLOCKS = 64 << 10, 256
 
 
+class UnpackedShard(msgspec.Struct, frozen=True):
+    """What a compressed shard would be without its compression."""
+
+    bytes: Annotated[int, msgspec.Meta(ge=0, le=2**32)]
+    sha256: Sha256
+
+
 class FileEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     """A file of a dataset."""
 
@@ -47,6 +54,8 @@ class FileEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     """Of a shard, the file with its samples' records."""
     keys: "FileEntry | None" = None
     """Of an index file, the file with its samples' record ids."""
+    unpacked: UnpackedShard | None = None
+    """Set if it is a compressed shard."""
 
     @classmethod
     def describe(cls, pattern: str, number: int, samples: int, *parts: pa.Buffer, salt: str = "") -> "FileEntry":
@@ -55,6 +64,16 @@ class FileEntry(msgspec.Struct, frozen=True, omit_defaults=True):
         tag = hashlib.sha256((salt + digest).encode()).hexdigest() if salt else digest
         blocks = b"".join(_block_checksums(parts, _block_bytes(size)))
         return cls(pattern.format(f"{number:06d}-{tag[:16]}"), samples, size, digest, blocks)
+
+    @property
+    def cached_bytes(self) -> int:
+        """What it takes in the cache, where a compressed shard lies unpacked, with some room to spare."""
+        return self.unpacked.bytes * 65 // 64 + 8192 if self.unpacked else self.bytes
+
+    @property
+    def content_sha256(self) -> str:
+        """A hash that compression does not change."""
+        return self.unpacked.sha256 if self.unpacked else self.sha256
 
     @property
     def block_bytes(self) -> int:
@@ -125,6 +144,8 @@ class Manifest(msgspec.Struct, frozen=True, dict=True):
         for entry in manifest.files:
             if entry.blocks and len(entry.blocks) != 4 * -(-entry.bytes // entry.block_bytes):
                 raise damaged(where, f"it does not have one checksum for each block of {entry.name}")
+            if entry.unpacked and entry.blocks:
+                raise damaged(where, f"it has checksums for blocks of {entry.name}, which is compressed")
             if any(beside and beside.samples != entry.samples for beside in (entry.records, entry.keys)):
                 raise damaged(where, "its counts of samples disagree")
         return manifest

@@ -26,7 +26,16 @@ from datastream.store.folder import Folder
 from datastream.store.importing.hf import hf_samples, is_hf_dataset
 from datastream.store.ipc import deserialize, serialize
 from datastream.store.locate import folder_at
-from datastream.store.manifest import MANIFEST, MAX_MANIFEST_BYTES, PENDING, FileEntry, Manifest, is_own_name
+from datastream.store.manifest import (
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    PENDING,
+    FileEntry,
+    Manifest,
+    UnpackedShard,
+    checksum,
+    is_own_name,
+)
 from datastream.store.record_files import keys_batch, records_batch
 from datastream.store.shards import cut_shards
 
@@ -48,6 +57,7 @@ def write_dataset(
     filesystem: Any = None,
     image_processor: Any = None,
     mixed_templates: bool = False,
+    compress: bool | None = None,
 ) -> Dataset:
     """Write samples to a folder and return the dataset. If it fails or is killed, the previous dataset stays whole.
 
@@ -64,6 +74,8 @@ def write_dataset(
         filesystem: The pyarrow or fsspec file system of `path`, if the URL does not say enough.
         image_processor: As in `Samples`. An append goes by the dataset's own.
         mixed_templates: Allows samples that were converted with another chat template than the rest.
+        compress: Whether the shards are compressed. By default they are on object storage, and an append does as
+            the dataset's last write did.
     """
     check_choice("mode", mode, get_args(Mode))
     check_count("shard_bytes", shard_bytes)
@@ -80,8 +92,12 @@ def write_dataset(
         images = common_settings([("the samples", samples.image_processor), ("the argument", images)])
     folder = folder_at(path, filesystem)
     with folder.writing():
-        write = DatasetWrite(folder, _base_manifest(folder, mode), channels, shard_bytes, mixed_templates)
-        return write.commit(samples, origin, images)
+        base = _base_manifest(folder, mode)
+        if compress is None:
+            compress = base.shards[-1].unpacked is not None if base.shards else folder.is_remote
+        return DatasetWrite(folder, base, channels, shard_bytes, mixed_templates, compress).commit(
+            samples, origin, images
+        )
 
 
 def check_can_create(path: str | os.PathLike[str]) -> None:
@@ -149,9 +165,16 @@ class DatasetWrite:
     """Makes a folder's dataset `base` followed by some samples. The caller must be the folder's writer."""
 
     def __init__(
-        self, folder: Folder, base: Manifest, channels: Iterable[Channel], shard_bytes: int, mixed_templates: bool
+        self,
+        folder: Folder,
+        base: Manifest,
+        channels: Iterable[Channel],
+        shard_bytes: int,
+        mixed_templates: bool,
+        compress: bool = False,
     ) -> None:
         self._folder, self._base, self._shard_bytes, self._mixed_templates = folder, base, shard_bytes, mixed_templates
+        self._compress = compress
         self._channels = merge_channels(base.declared, channels)
         self._stored, self._images = set(base.stored_channels), base.image_processor or None
         self._shards = [_StagedShard(entry, base.schema) for entry in base.shards]
@@ -226,11 +249,15 @@ class DatasetWrite:
 
     def _stage_shard(self, number: int, shard: pa.RecordBatch, records: FileEntry | None) -> _StagedShard:
         shard = widen(shard, sample_schema(self._channels, self._stored, self._images))
-        entry = self._stage("shard-{}.arrow", number, shard)
+        entry = self._stage("shard-{}.arrow", number, shard, self._compress)
+        if self._compress:
+            plain = serialize(shard)
+            unpacked = UnpackedShard(sum(map(len, plain)), checksum(*plain))
+            entry = msgspec.structs.replace(entry, blocks=b"", unpacked=unpacked)
         return _StagedShard(msgspec.structs.replace(entry, records=records), shard.schema)
 
-    def _stage(self, pattern: str, number: int, batch: pa.RecordBatch) -> FileEntry:
-        parts = serialize(batch)
+    def _stage(self, pattern: str, number: int, batch: pa.RecordBatch, compress: bool = False) -> FileEntry:
+        parts = serialize(batch, compress)
         entry = FileEntry.describe(pattern, number, len(batch), *parts, salt=self._folder.salt)
         self._staged_as[entry.name] = self._folder.stage(entry.name, *parts)
         return entry
@@ -272,7 +299,7 @@ class DatasetWrite:
             yield entry
 
     def _dataset(self, manifest: Manifest) -> Dataset:
-        if self._folder.cache is not None:  # remote files are mapped when they are read
+        if self._folder.is_remote:  # remote files are mapped when they are read
             return Dataset(self._folder, manifest, {})
         new = [self._as_stored(entry) for entry in manifest.files if entry.name in self._staged_as]
         held = self._held | hold_files(self._folder, manifest, new)

@@ -18,6 +18,7 @@ from pyarrow import fs
 from datastream import Channel, DatastreamError, Sample, write_dataset
 from datastream.store.manifest import MANIFEST, Manifest, checksum
 from datastream.store.objects import remote
+from datastream.store.objects.cache import Cache
 from tools.s3_server import BUCKET
 
 MARK = Channel("mark", "int8")
@@ -147,11 +148,18 @@ class OnS3:
         return True
 
 
+def downloaded(cache, entry, download):
+    """Stands in for the cache, from which a writer that is run again would take what it has once asked for."""
+    download(file := io.BytesIO(bytes(entry.cached_bytes)))
+    return pa.py_buffer(file.getvalue())
+
+
 @pytest.fixture
 def writer(monkeypatch):
     monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=lambda seconds: None))
     monkeypatch.setattr(remote, "PATIENT", (0,))
     monkeypatch.setattr(remote, "BRIEF", ())
+    monkeypatch.setattr(Cache, "map", downloaded)
 
     def writer(token, name):
         mode, channels = WRITES[name]

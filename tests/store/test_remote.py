@@ -149,7 +149,7 @@ def test_an_fsspec_url_works_and_a_state_moves_between_it_and_a_local_copy(local
     next(iter(loader))
     resumed = DataStream(url, batch_size=8).loader()
     resumed.load_state_dict(loader.state_dict())
-    assert_same(resumed, loader)
+    assert_same(resumed, DataStream(local, batch_size=8)[1:])
 
 
 def test_a_copy_keeps_apart_the_equal_ids_of_two_writes(tmp_path):

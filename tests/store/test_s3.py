@@ -34,7 +34,7 @@ def test_create_append_and_overwrite_give_the_files_of_a_local_write(s3, name, t
         write_dataset(s3.url(name), samples, channels=USER_CHANNELS, mode=mode, shard_bytes=3000)
         dataset = open_dataset(f"s3://{BUCKET}/{name}", filesystem=s3.filesystem())
         dataset.verify()
-        assert [e.sha256 for e in dataset.manifest.files] == [e.sha256 for e in local.manifest.files]
+        assert [e.content_sha256 for e in dataset.manifest.files] == [e.sha256 for e in local.manifest.files]
         assert list(map(bits, dataset)) == list(map(bits, local))
         assert stored(s3, name) == {"manifest.json", *(entry.name for entry in dataset.manifest.files)}
 

@@ -1,5 +1,6 @@
 """Targets: datasets and loader states. Most changed files get a fresh checksum, as from a faulty writer."""
 
+import base64
 import hashlib
 import json
 import shutil
@@ -10,10 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from datastream import DataStream, DatastreamError, Parallel, Samples, open_dataset, write_dataset
+from datastream.store.manifest import FileEntry
 from tools.export_schemas import FOLDER
 from tools.fuzz.mutations import mutate_bytes, mutate_json
 
 GOLDEN = FOLDER / "golden" / "v1"
+NEWEST = FOLDER / "golden" / "v3" / "dataset"
+"""It has records, a ragged channel and a compressed shard."""
 STREAMS = [
     {"batch_size": 2},
     {"batch_size": 1, "keep_groups": True, "filter_zero_advantages": True, "layout": "packed"},
@@ -33,7 +37,7 @@ def mutated_text(text, rng):
 
 def _use(path, rng):
     """Each way of reading must work or refuse by itself. What `verify` accepts, all of them must accept."""
-    dataset = open_dataset(path)
+    dataset = open_dataset(path, cache_dir=path / "cache")
 
     def stream():
         for batches in DataStream(dataset, **rng.choice(STREAMS)).steps(max_tokens=1 << 12):
@@ -45,7 +49,7 @@ def _use(path, rng):
         assert write_dataset(path.with_name("copy"), dataset, mode="overwrite") == dataset
 
     with warnings.catch_warnings(action="ignore"):
-        for use in (stream, lambda: list(dataset)):
+        for use in (stream, lambda: [(sample.record_id, sample.record) for sample in dataset]):
             with suppress(DatastreamError):
                 use()
         dataset.verify()
@@ -57,25 +61,29 @@ def _use(path, rng):
 
 
 def manifest(folder, rng):
-    path = fresh_copy(GOLDEN / "dataset", folder)
+    path = fresh_copy(rng.choice([GOLDEN / "dataset", NEWEST]), folder)
     (path / "manifest.json").write_bytes(mutated_text((path / "manifest.json").read_bytes(), rng))
     _use(path, rng)
 
 
 def change_file(path, kind, change, rng):
-    """Change a shard or an index of a dataset, and return whether the manifest agrees with it."""
+    """Change a file of a dataset, and return whether the manifest agrees with it."""
     listing = json.loads((path / "manifest.json").read_bytes())
-    entry = rng.choice(listing[kind])
+    entries = [*listing["shards"], *listing["index"]]
+    entry = rng.choice(listing.get(kind) or [own[kind] for own in entries if kind in own])
     content = change((path / entry["name"]).read_bytes(), rng)
     (path / entry["name"]).write_bytes(content)
     if is_signed := rng.random() < 0.9:
         entry.update(bytes=len(content), sha256=hashlib.sha256(content).hexdigest())
+        if "blocks" in entry:
+            entry["blocks"] = base64.b64encode(FileEntry.describe("{}", 0, 1, content).blocks).decode()
         (path / "manifest.json").write_text(json.dumps(listing))
     return is_signed or hashlib.sha256(content).hexdigest() == entry["sha256"]
 
 
-def _with_changed_file(kind, change, folder, rng):
-    agrees = change_file(path := fresh_copy(GOLDEN / "dataset", folder), kind, change, rng)
+def _with_changed_file(kind, change, folder, rng, sources=(GOLDEN / "dataset", NEWEST)):
+    path = fresh_copy(rng.choice(sources), folder)
+    agrees = change_file(path, kind, change, rng)
     _use(path, rng)
     assert agrees, "verify accepted a changed file"
 
@@ -109,7 +117,10 @@ def index(folder, rng):
 
 
 def shards(folder, rng):
-    _with_changed_file("shards", _changed_shard, folder, rng)
+    if rng.random() < 0.25:
+        _with_changed_file(rng.choice(["records", "keys"]), mutate_bytes, folder, rng, [NEWEST])
+    else:
+        _with_changed_file("shards", _changed_shard, folder, rng)
 
 
 def states(folder, rng):

@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
+import pyarrow as pa
 
 from datastream import Channel, Sample, open_dataset, write_dataset
 from datastream.errors import StorageError
+from datastream.store.compression import unpacked_content
 from datastream.store.locate import folder_at
 from tools.soak.jobs import acknowledge
 
@@ -103,7 +105,9 @@ def downloads(faults, s3):
         with meanwhile(lambda: read_all(*job[1:])):
             faults.strike(usual, *job)
         for file in path.glob("*.cached"):
-            assert hashlib.sha256(file.read_bytes()).hexdigest() == file.stem, f"{file.name} is partial"
+            content = file.read_bytes()
+            is_as_stored = hashlib.sha256(content).hexdigest() == file.stem
+            assert is_as_stored or unpacked_content(pa.py_buffer(content), check=True), f"{file.name} is partial"
         assert sum(file.stat().st_size for file in path.iterdir()) <= capacity, "the cache is over its limit"
     faults.spare(*job)
     assert not list(path.glob("*.partial")), "partial downloads are left"

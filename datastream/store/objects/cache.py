@@ -64,8 +64,10 @@ class Cache:
 
     def map(self, entry: FileEntry, download: Callable[[BinaryIO], None]) -> pa.Buffer:
         """Return a file's content. If no other process has it or is getting it, `download` writes it."""
-        if entry.bytes > self.capacity:
-            raise ConfigError(f"{entry.name} has {entry.bytes} bytes, but cache_bytes is {self.capacity}. Raise it.")
+        if entry.cached_bytes > self.capacity:
+            raise ConfigError(
+                f"{entry.name} has {entry.cached_bytes} bytes, but cache_bytes is {self.capacity}. Raise it."
+            )
         content = self._map_if_whole(entry)
         if content is not None:
             return content
@@ -87,14 +89,14 @@ class Cache:
         if self.want(entry):
             with suppress(FileNotFoundError):
                 content = map_file(self._file(entry))
-                return content if content.size == entry.bytes else None
+                return content if content.size == entry.cached_bytes else None
         return None
 
     def _add(self, entry: FileEntry, download: Callable[[BinaryIO], None]) -> pa.Buffer:
         partial = self._file(entry).with_suffix(_PARTIAL)
         try:
             partial.unlink(missing_ok=True)
-            while not self._reserve(partial, entry.bytes):
+            while not self._reserve(partial, entry.cached_bytes):
                 time.sleep(0.05)  # downloads in progress fill the cache, and they wait for nobody
             with partial.open("r+b") as file:
                 download(file)

@@ -1,6 +1,7 @@
 """A dataset's folder in object storage, or on any other pyarrow or fsspec file system."""
 
 import hashlib
+import io
 import os
 import pickle
 import re
@@ -16,6 +17,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from datastream.errors import AlreadyExistsError, FormatError, StorageError
+from datastream.store.compression import write_unpacked
 from datastream.store.folder import Folder, removal_order
 from datastream.store.manifest import MANIFEST, MAX_MANIFEST_BYTES, PENDING, FileEntry, Manifest, damaged
 from datastream.store.objects.background import holding_off_forks
@@ -45,7 +47,7 @@ class _RemoteWrite:
 class RemoteFolder(Folder):
     """Files are read through a local cache. `location` is for messages, and so has no credentials."""
 
-    cache: Cache
+    is_remote = True
 
     def __init__(self, filesystem: fs.FileSystem, root: str, location: str, cache: Cache) -> None:
         self._root, self.location, self.cache = root.rstrip("/"), location.rstrip("/"), cache
@@ -125,7 +127,16 @@ class RemoteFolder(Folder):
         return {}
 
     def map(self, entry: FileEntry, delays: Sequence[float] | None = None) -> pa.Buffer:
-        return self.cache.map(entry, partial(self._download, entry, PATIENT if delays is None else delays))
+        download = self._download_unpacked if entry.unpacked else self._download
+        return self.cache.map(entry, partial(download, entry, PATIENT if delays is None else delays))
+
+    def map_unpacked(self, entry: FileEntry, held: pa.Buffer | None) -> pa.Buffer:
+        return self.map(entry)
+
+    def _download_unpacked(self, entry: FileEntry, delays: Sequence[float], file: BinaryIO) -> None:
+        compressed = io.BytesIO()
+        self._download(entry, delays, compressed)
+        write_unpacked(pa.py_buffer(compressed.getbuffer()), entry, self.where(entry.name), file)
 
     def _download(self, entry: FileEntry, delays: Sequence[float], file: BinaryIO) -> None:
         try:

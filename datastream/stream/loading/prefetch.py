@@ -31,8 +31,8 @@ class Prefetcher:
                     folder, shards, index = dataset.folder, dataset.manifest.shards, dataset.manifest.index
                     self._shards |= {number: (folder, entry) for number, entry in enumerate(shards, first)}
                     self._indexes += [(folder.cache, entry) for entry in index]
-                    largest = sorted(entry.bytes for entry in shards)[-window:]
-                    needed[folder.cache] += sum(largest) + sum(entry.bytes for entry in index)
+                    largest = sorted(entry.cached_bytes for entry in shards)[-window:]
+                    needed[folder.cache] += sum(largest) + sum(entry.cached_bytes for entry in index)
             first += len(source.chunk_starts) - 1
         for cache, size in needed.items():
             if size > cache.capacity:
@@ -57,10 +57,10 @@ class Prefetcher:
         units = self._planner.schedule.upcoming(number, max(number, upcoming[-1]), self._lookahead)
         wanted, room = [], Counter[Cache]()
         for cache, entry in self._indexes:
-            room[cache] -= entry.bytes
+            room[cache] -= entry.cached_bytes
         for shard in self._remote_shards(self._planner.units.expand(units)[0]):
             folder, entry = self._shards[shard]
-            room[folder.cache] -= entry.bytes
+            room[folder.cache] -= entry.cached_bytes
             if folder.cache.capacity + room[folder.cache] < 0:
                 break
             wanted.append(shard)
