@@ -24,6 +24,7 @@ _ONLY_FOR_TRAINING = (
         "queue_timeout",
         "compile",
         "refill",
+        "share_routing",
         "max_sampler_gap",
     ),
 )

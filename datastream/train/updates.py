@@ -8,7 +8,8 @@ import numpy as np
 from datastream.errors import ConfigError
 from datastream.losses.objective import Objective
 from datastream.losses.value import gae
-from datastream.rollout.advantages import check_rewards, group_advantages
+from datastream.rollout.advantages import group_advantages
+from datastream.rollout.checks import check_rewards
 from datastream.sample.samples import SampleSequence
 from datastream.sample.values import naming_sample
 from datastream.stream.step import Step

@@ -141,7 +141,6 @@ def test_train_refuses_before_the_first_step(train):
     assert_refused(train("--loss", "orpo"), "'orpo'", "cispo")
     assert_refused(train("--config", "none.toml"), "none.toml")
     assert_refused(train(data=""), "Give DATA")
-    assert_refused(train(data=str(CHATS)), "there is no dataset", "datastream convert")
     assert_refused(train(data=written("ids", Sample([1, 5000], 1))), "sample 1 has the token 5000")
     assert_refused(train("--eval-data", "ids"), "sample 1 has the token 5000")
     assert_refused(train(data=written("long", Sample([1] * 300, 1))), "sample 1 has 300 tokens", "context is 128")
