@@ -197,7 +197,7 @@ def test_an_inspect_log_gives_a_group_for_each_sample(converted, qwen3, tmp_path
     logged = [inspect_sample(1, "C"), inspect_sample(2, "I"), failed]
     (tmp_path / "logs").mkdir()
     if method is None:
-        (tmp_path / "logs" / "a.json").write_text(json.dumps(header | {"samples": logged}, indent=2))
+        (tmp_path / "logs" / "a.json").write_text(json.dumps({"samples": logged} | header, indent=2))
     else:
         members = {f"samples/{one['id']}_epoch_{one['epoch']}.json": one for one in logged}
         write_archive(tmp_path / "logs" / "a.eval", members | {"header.json": header, "summaries.json": []}, method)

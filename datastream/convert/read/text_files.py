@@ -137,7 +137,7 @@ def _count_titles(lines: list[str]) -> int:
 def _is_bare_message(record: Record) -> bool:
     with suppress(ConvertError):  # a bad record is reported in its turn
         fields = normalised(record.fields())
-        return is_message(fields) and "messages" not in fields
+        return "messages" not in fields and (is_message(fields) or fields.keys() in ({"role"}, {"from"}))
     return False
 
 

@@ -38,7 +38,7 @@ def converted(source: str, config: TrainConfig, *, is_held_out: bool) -> Dataset
     if is_held_out and has_splits(source):
         raise ConfigError(f"{shown} has splits. Choose the one to evaluate on with `datastream convert --split`.")
     objective = Objective.of(config.loss)
-    compares_answers = objective.kind in ("preference", "policy") or objective.couples == "group"
+    compares_answers = objective.kind in ("preference", "policy") or objective.couples in ("group", "step")
 
     def announce(folder: Path) -> None:
         print(f"converting {shown!r} into {folder}", file=sys.stderr, flush=True)

@@ -14,7 +14,6 @@ from datastream.convert.read.fields import Fields, as_list, as_number, as_object
 from datastream.convert.read.records import MAX_RECORD_BYTES, Record, SkippedRecord, too_large
 from datastream.errors import ConvertError, FormatError
 
-_LOG_START = re.compile(rb'\s*\{\s*"version":\s*\d+,\s*"status":\s*"\w+",\s*"eval":')
 _HEADERS = ("header.json", "_journal/start.json")
 _SAMPLE_FIELDS = ("id", "epoch", "messages", "scores", "error", "metadata")
 _ZSTANDARD = 93
@@ -51,10 +50,12 @@ def with_logs_split(records: Iterable[Record]) -> Iterator[Record]:
     """Make a record of each sample of a log in JSON. Its line is the sample's number."""
     for record in records:
         samples = []
-        if record.is_json and not record.problem and _LOG_START.match(record.payload):
+        if record.is_json and not record.problem and b'"eval"' in record.payload and b'"epoch"' in record.payload:
             with suppress(ValueError, RecursionError):  # a bad record is reported in its turn
                 log = json.loads(record.payload)  # a metric may be NaN, which only this parser takes
-                samples = [_slim(sample, log) for sample in as_list(log.get("samples"), "samples")]
+                samples = [
+                    _slim(sample, log) for sample in as_list(as_object(log, "the log").get("samples"), "samples")
+                ]
         for number, sample in enumerate(samples, 1):
             yield record.holding(sample)._replace(where=f"{record.where}, sample {number}", line=number)
         if not samples:
