@@ -1,13 +1,12 @@
 """Writing so that a kill, or a loss of power, leaves either nothing or all of it."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from datastream.errors import AlreadyExistsError, DatastreamError
-from datastream.store.folder import sync_names
+from datastream.store.durable import sync, write_synced
 from datastream.train.ranks import Ranks
 
 
@@ -30,16 +29,13 @@ def new_folder(folder: Path, ranks: Ranks) -> Iterator[Path]:
     with ranks.together():
         if ranks.is_first:
             for path in (*pending.rglob("*"), pending):
-                sync_names(path)  # of a file, that is its content
+                sync(path)
             pending.rename(folder)
-            sync_names(folder.parent)
+            sync(folder.parent)
 
 
 def replace_file(path: Path, content: bytes) -> None:
     pending = path.with_name(f"{path.name}.pending")
-    with pending.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    write_synced(pending, content)
     pending.replace(path)
-    sync_names(path.parent)
+    sync(path.parent)
