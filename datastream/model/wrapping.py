@@ -13,7 +13,7 @@ from torch import nn
 from datastream.model.compiling import uncompiled
 
 
-def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], body: Any = None, *, innermost: bool = False) -> None:
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *, innermost: bool = False) -> None:
     """Make `module(...)` run `wrapper(module, forward, ...)`. Giving the same wrapper again changes nothing.
 
     A wrapper runs around those that were given before it, unless it is `innermost`. Hooks would not do: each has its

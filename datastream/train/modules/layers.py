@@ -14,14 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from datastream.errors import ConfigError, DatastreamWarning
-from datastream.model.traits import decoder_of
-from datastream.model.traits import layers_of as layers_of
+from datastream.model.traits import layers_of
 from datastream.model.wrapping import wrap_forward
 from datastream.train.modules.selector import ApplyTo, select_layers
 
 _FEED_FORWARD = re.compile("(MLP|Mlp|Experts|FeedForward|FFN)$")
 _WEIGHT_IN_USE = re.compile(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape)|\[)")
-body_of = decoder_of
 
 
 def chosen_layers(body: nn.Module, apply_to: ApplyTo) -> list[nn.Module]:
@@ -93,7 +91,7 @@ def autocast_experts(body: nn.Module) -> None:
     """Let experts follow autocast, which by itself leaves their grouped matrix products in float32."""
     for block in body.modules():
         if expert_weights(block):
-            wrap_forward(block, _under_autocast, body)
+            wrap_forward(block, _under_autocast)
 
 
 def _under_autocast(block: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -109,7 +107,7 @@ def compute_in_bfloat16(body: nn.Module, apply_to: ApplyTo) -> None:
     if layers and not blocks:
         raise ConfigError(f"precision.apply_to is {apply_to!r}, but none of those layers has an MLP or experts.")
     for block in blocks:
-        wrap_forward(block, _in_bfloat16, body)
+        wrap_forward(block, _in_bfloat16)
 
 
 def _feed_forward_blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -136,7 +134,7 @@ def _in_bfloat16(block: nn.Module, _: Any, /, *arguments: Any, already_cast: boo
 def recompute_activations(body: nn.Module, apply_to: ApplyTo) -> None:
     """Let the chosen layers keep only their inputs, and run again in the backward pass."""
     for layer in chosen_layers(body, apply_to):
-        wrap_forward(layer, _recomputed, body)
+        wrap_forward(layer, _recomputed)
 
 
 def _recomputed(_: nn.Module, own_forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
