@@ -138,6 +138,8 @@ class SampleTable:
         """Add a key of the metadata or a part of the reward, and return its column, or None if no sample has it."""
         if (holder, key) in self._keys:
             return self._keys[holder, key]
+        if not self._has_any(holder):
+            return None
         read = self._metadata_values if holder == "metadata" else self._reward_values
         values = read(key)
         if values is None:  # as in SQL, the case of a name counts only where it has to
@@ -150,6 +152,10 @@ class SampleTable:
             self._columns[column] = values
         self._keys[holder, key] = column
         return column
+
+    def _has_any(self, holder: str) -> bool:
+        name = _KEY_QUERIES[holder][1]
+        return any(batch[name].null_count < len(batch) for batch in columns_of(self._samples, name))
 
     def _reward_values(self, key: str) -> pa.ChunkedArray | None:
         found = self._query("list_filter(reward_parts, lambda part: part.name = $1)[1].value", "reward_parts", key)
@@ -195,9 +201,10 @@ class SampleTable:
 
 def _text(column: str, record: SourceRecord) -> str:
     messages = messages_of(record) or []
-    if column != "text":
-        messages = [message for message in messages if message.is_trained == (column == "answer")]
-    return "\n".join([message.text for message in messages])
+    if column == "text":
+        return "\n".join([message.text for message in messages])
+    is_answer = column == "answer"
+    return "\n".join([message.text for message in messages if message.is_trained == is_answer])
 
 
 def _widened(shape: Any) -> Any:

@@ -31,9 +31,10 @@ class RecordMessage(msgspec.Struct, gc=False):
 
     @property
     def is_trained(self) -> bool:
-        if any(weight for _, weight in (self.parts or []) + (self.reasoning_parts or [])):
-            return True
-        return self.role == "assistant" if self.weight is None else self.weight != 0
+        if self.weight is None and self.parts is None and self.reasoning_parts is None:
+            return self.role == "assistant"
+        own = float(self.role == "assistant") if self.weight is None else self.weight
+        return own != 0 or any(weight for _, weight in (self.parts or []) + (self.reasoning_parts or []))
 
     @property
     def is_system(self) -> bool:

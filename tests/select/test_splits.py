@@ -1,15 +1,18 @@
 """Splits go by content."""
 
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from datastream import Sample, open_dataset, write_dataset
+from datastream.convert import convert_dataset
 from datastream.errors import ConfigError
-from datastream.select import split_dataset
+from datastream.select import select_dataset, split_dataset
 from datastream.select.splitting import split, split_each
+from tests.convert.helpers import real_template
 from tests.recorded import chat, lines, recorded
 from tests.store.test_remote import far, reads
 from tools.export_schemas import FOLDER
@@ -79,3 +82,34 @@ def test_the_split_of_a_released_run_is_still_known(case):
     data = open_dataset(FOLDER / "golden" / "v1" / "training" / "data")
     train, test = split(data, case["share"], case["seed"], released=True)
     assert (test.numbers.tolist(), train.fingerprint) == (case["held_out"], case["train_fingerprint"])
+
+
+def test_the_same_commands_hold_out_the_same_records_for_a_second_tokenizer(tmp_path, run, smollm, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    records = [chat(f"What is {n % 50} plus {n % 50}?", f"It is {n % 50 * 2}.") for n in range(60)]
+    records += [{"text": f"Document {n} goes on and on. " * 20} for n in range(10)]
+    Path("raw.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    Path("benchmark.jsonl").write_text('{"prompt": "what is 7 plus 7"}\n{"question": "What is 8 plus 8?"}\n')
+    found = []
+    for name, tokenizer in (("a", smollm), ("b", real_template("llama3_1"))):
+        convert_dataset("raw.jsonl", name, tokenizer=tokenizer, max_length=400, workers=1)
+        options = "--decontaminate", "benchmark.jsonl", "--where", "answer != 'It is 0.'"
+        assert run("select", name, "--out", f"{name}2", *options)[::2] == (0, "")
+        assert run("split", f"{name}2", "--out", f"{name}3", "--test", "30%")[0] == 0
+        found.append([set(lines(open_dataset(f"{name}3/{part}"))) for part in ("train", "test")])
+    (train, test), other = found
+    assert len(open_dataset("a")) < len(open_dataset("b"))
+    assert [train, test] == other
+    assert set(range(1, 71)) - train - test == {1, 51, 8, 58, 9, 59}
+    assert train.isdisjoint(test)
+
+
+def test_a_local_tokenizer_is_found_from_another_folder(tmp_path, smollm, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    smollm.save_pretrained("tokenizer")
+    questions = [chat(f"What is the sum of {n} and {n}?") for n in range(2)]
+    convert_dataset(questions, "data", tokenizer="tokenizer", records=False, workers=1)
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    report = select_dataset("../data", "out", decontaminate=open_dataset("../data")[:1])
+    assert report.removed["decontaminate"].samples == 1
