@@ -154,6 +154,8 @@ class Objective:
         config = self.config
         scores = given if isinstance(given, Scores) else Scores(given)
         log_probs = self._last(scores.log_probs)
+        if scores.whole_log_probs is not None:
+            batch = batch.with_channels(whole_log_probs=self._last(scores.whole_log_probs))
         own_batch, measures = batch, {}
         if config.distill_coef:
             lead = -tokens.log_ratio(log_probs.detach(), batch, (TEACHER,))
@@ -172,6 +174,8 @@ class Objective:
             measures["entropy"] = self._last(scores.entropy) * of_kept
             if config.entropy_coef:
                 losses = losses - config.entropy_coef * self._last(scores.entropy)
+        if scores.rerouted is not None:
+            measures["rerouted_fraction"] = scores.rerouted * of_kept
         if self.kind == "policy" and "rollout_log_probs" in batch:
             measures["sampler_gap"] = _sampler_gaps(log_probs, batch) * of_kept
         return losses, {**measures, **own}

@@ -1,6 +1,8 @@
 """A model as a body, which gives hidden states, and a head. A trial finds out whether the body can be packed."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +19,15 @@ from datastream.model.head import Head
 from datastream.model.looped.latents import LATENT_SEED, latent_noise
 from datastream.model.looped.protocol import LoopedModel, is_looped
 from datastream.model.probe import MODEL_ERRORS, agree, forked_probe, image_probe, on_trial, probe, rounding
-from datastream.model.traits import decoder_of, has_long_rope, mixing_problem, text_config, without_adapters
+from datastream.model.routing import Experts, cannot_replay, follow_routing, tried_replay_problem
+from datastream.model.traits import (
+    decoder_of,
+    embedding_table,
+    has_long_rope,
+    mixing_problem,
+    text_config,
+    without_adapters,
+)
 from datastream.model.vision import ImageInputs, check_reads
 from datastream.model.wrapping import restore_wrappers
 from datastream.sample.images.settings import ImageSettings
@@ -46,6 +56,10 @@ class BodyAndHead(ABC):
     def check_reads(self, settings: ImageSettings) -> None:
         """Refuse a model that would not read such images as its own forward pass does."""
         check_reads(self.model, settings)
+
+    def experts(self) -> Experts:
+        """Return the blocks of experts, which from now on follow a row's routing. Refuse a model that would not."""
+        raise cannot_replay(self.model, "it has no experts")
 
 
 class LoopedBodyAndHead(BodyAndHead):
@@ -87,6 +101,7 @@ class TransformersBodyAndHead(BodyAndHead):
         self.head = Head(model, scale, getattr(config, "final_logit_softcapping", None))
         self.packing_problem = "it has not been tried"
         self._has_mixers = False
+        self._experts: Experts | None = None
         self._image_problems: dict[str, str | None] = {}
         # FlashAttention takes only half precision, in which a trial sees less.
         is_replaced = "flash" in str(config._attn_implementation) and model.is_backend_compatible()
@@ -120,7 +135,7 @@ class TransformersBodyAndHead(BodyAndHead):
         """Return the switch to the attention that the row needs, and the body's arguments."""
         seen = images.inputs(row) if images else {}
         # One whole sample needs nothing of a model, which then keeps its own attention if that is right.
-        if alone and (self.packing_problem or not (self._ignores_its_cap or images)):
+        if alone and (self.packing_problem or not (self._ignores_its_cap or images or row.routing is not None)):
             return self._own_attention(), {"input_ids": row.input_ids} | seen
         current = RowPass(row, self._config)
         return current, current.model_inputs(self._has_mixers) | seen
@@ -137,12 +152,14 @@ class TransformersBodyAndHead(BodyAndHead):
         with self._own_attention():
             return module(**inputs | {"use_cache": False}, return_dict=True)
 
-    def _tried_states(self, batch: Batch, *, alone: bool, images: ImageInputs | None = None) -> Tensor:
+    def _tried_states(
+        self, batch: Batch, *, alone: bool, images: ImageInputs | None = None, routing: Tensor | None = None
+    ) -> Tensor:
         """Return the `[tokens, width]` states of the batch's samples, one after another."""
         rows = rows_of(batch, "written-out", serial=alone)
         for row in rows.rows:
-            row.observer = self._note_attention
-        values, places = rows.join([self.states(row, alone=alone, images=images) for row in rows.rows])
+            row.observer, row.routing = self._note_attention, routing
+        values, places, _ = rows.join([self.states(row, alone=alone, images=images) for row in rows.rows])
         return values[places[batch.plan.sample_places().ravel() < len(batch.indices)].tolist()]
 
     def _note_attention(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> None:
@@ -213,20 +230,47 @@ class TransformersBodyAndHead(BodyAndHead):
             )
 
     def _tried_image_problem(self, settings: ImageSettings) -> str | None:
-        """The first images come when the model is already placed, so its weights may need the autocast that is on."""
         model, batch = self.model, image_probe(self.model, settings)
-        kind = batch["input_ids"].device.type
-        is_cast = torch.is_autocast_enabled(kind)
         judge = model if self.body is model else model.base_model
-        # A cast that is cached here would have no gradient afterwards.
-        with on_trial(model), torch.autocast(kind, enabled=is_cast, cache_enabled=False):
+        with self._on_late_trial() as tolerance:
             kept = dict(vars(model.base_model))
             expected = self._with_own_attention(judge, **batch.model_inputs())[0][batch.sample_index >= 0]
             vars(model.base_model).update(kept)  # Qwen remembers an offset of positions for the next call
             actual = self._tried_states(batch, alone=bool(self.packing_problem), images=ImageInputs(model, batch))
-        if not agree(actual, expected, 5e-2 if is_cast else rounding(model)):
+        if not agree(actual, expected, tolerance):
             return "its own forward pass gives other results for them than datastream's"
         return None
+
+    def experts(self) -> Experts:
+        if self._experts is None:
+            experts = Experts.of(self.model)
+            problem = self.packing_problem or self._tried_replay_problem(experts)
+            if problem:
+                raise cannot_replay(self.model, problem)
+            self._experts = experts
+        return self._experts
+
+    def _tried_replay_problem(self, experts: Experts) -> str | None:
+        def run(routing: Tensor | None) -> Tensor:
+            return self._tried_states(probe(self.model), alone=False, routing=routing)
+
+        follow_routing(experts)
+        try:
+            with self._on_late_trial() as tolerance:
+                return tried_replay_problem(experts, run, tolerance)
+        except (DatastreamError, torch.OutOfMemoryError):
+            raise
+        except MODEL_ERRORS as error:
+            return f"it does not hand its experts their tokens in the usual way ({type(error).__name__}: {error})"
+
+    @contextmanager
+    def _on_late_trial(self) -> Iterator[float]:
+        """Yield the tolerance. Images and routings come to a placed model, which may need the autocast that is on."""
+        kind = embedding_table(self.model).device.type
+        is_cast = torch.is_autocast_enabled(kind)
+        # A cast that is cached here would have no gradient afterwards.
+        with on_trial(self.model), torch.autocast(kind, enabled=is_cast, cache_enabled=False):
+            yield 5e-2 if is_cast else rounding(self.model)
 
 
 def take_apart(model: Any) -> BodyAndHead:

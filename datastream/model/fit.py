@@ -13,11 +13,15 @@ from datastream.losses.policy import resolve_loop_weights
 from datastream.losses.tokens import TEACHER_IDS, TEACHER_LOG_PROBS
 from datastream.model.looped.latents import LATENT_SEED
 from datastream.model.looped.protocol import is_looped
+from datastream.model.routing import ROUTED_EXPERTS, Experts, check_routing
 from datastream.model.traits import context_of, embedding_table
-from datastream.sample.channel import BUILT_IN, RESERVED_NAMES
+from datastream.sample.channel import BUILT_IN, RESERVED_NAMES, SAMPLING_IDS
 from datastream.sample.records import AdapterRef
 from datastream.sample.samples import SampleSequence
+from datastream.stream.batch import Batch
 
+AS_SAMPLED = (SAMPLING_IDS.name, ROUTED_EXPERTS)
+"""The channels that make a model run as it did when it sampled."""
 NEEDS_NO_READER = {*RESERVED_NAMES, *BUILT_IN, "returns", "old_values", "attribution", TEACHER_IDS, TEACHER_LOG_PROBS}
 """What shapes a batch or weights every loss, and what only records how the data came about."""
 
@@ -54,7 +58,17 @@ def check_lengths(lengths: NDArray[np.integer], numbers: NDArray[np.int64] | ran
 
 def read_by(model: Any) -> list[str]:
     """Return the channels that the model reads, if a batch has them."""
-    return [LATENT_SEED.name] if is_looped(model) else []
+    return [*AS_SAMPLED, LATENT_SEED.name] if is_looped(model) else [*AS_SAMPLED]
+
+
+def check_as_sampled(batch: Batch, model: Any) -> None:
+    """Refuse `sampling_ids` and `routed_experts` that cannot be from this model. On a GPU, it waits for the answer."""
+    if ROUTED_EXPERTS in batch:
+        check_routing(batch, Experts.of(model), may_wait=True)
+    if SAMPLING_IDS.name in batch:
+        highest = batch[SAMPLING_IDS.name].amax(-1).flatten()
+        if int(highest.max()) >= vocabulary_size(model):
+            raise outside_vocabulary(int(batch.sample_index.flatten()[highest.argmax()]), int(highest.max()), model)
 
 
 def input_channels(model: Any, present: Container[str]) -> list[str]:

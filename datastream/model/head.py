@@ -16,6 +16,7 @@ from datastream.losses import Scores
 from datastream.model.attention.rows import States, predicting_positions
 from datastream.model.compiling import Compiler, uncompiled
 from datastream.model.traits import plain_layer
+from datastream.sample.channel import SAMPLING_IDS
 from datastream.stream.batch import Batch
 from datastream.stream.upload import upload
 
@@ -86,7 +87,13 @@ class Head:
 
     @uncompiled
     def scores(
-        self, states: States, batch: Batch, temperature: float, entropy: bool, ids: Tensor | int | None
+        self,
+        states: States,
+        batch: Batch,
+        temperature: float,
+        entropy: bool,
+        ids: Tensor | int | None,
+        as_sampled: bool,
     ) -> Scores:
         """States may have leading dimensions, as a looped model's do. The scores then have them too."""
         targets = Targets(states, batch)
@@ -94,6 +101,11 @@ class Head:
         vocabulary = width if self.model is None else plain_layer(self.projection).out_features
         wanted = targets.pick(batch["shift_labels" if "shift_labels" in batch else "labels"])[:, None]
         top_k = _checked_top_k(ids, batch, vocabulary)
+        masks = None
+        if as_sampled and SAMPLING_IDS.name in batch:
+            masks = targets.pick(batch[SAMPLING_IDS.name]).long()
+            wanted = torch.cat([wanted, _checked_ids(masks.clamp(min=0), vocabulary)], 1)
+        first_id = wanted.shape[1]
         if isinstance(ids, Tensor):
             wanted = torch.cat([wanted, _checked_ids(targets.pick(ids).long(), vocabulary)], 1)
         copies = math.prod(leading)
@@ -106,11 +118,17 @@ class Head:
         log_probs, entropies, chosen = (
             torch.cat(part).view(*leading, len(targets.rows), *part[0].shape[1:]) for part in zip(*parts, strict=True)
         )
-        scores = Scores(targets.spread(log_probs[..., 0]), targets.spread(entropies) if entropy else None)
-        if ids is None:
-            return scores
-        of_ids = (targets.spread(part[..., 1:], -2) for part in (chosen, log_probs))
-        return Scores(scores.log_probs, scores.entropy, *of_ids)
+        own, whole = log_probs[..., 0], None
+        if masks is not None:
+            whole = targets.spread(own)
+            own, entropies = _within_masks(own, entropies, log_probs[..., 1:first_id], masks >= 0)
+        scores = Scores(targets.spread(own), whole_log_probs=whole, rerouted=states.rerouted)
+        if entropy:
+            scores = scores._replace(entropy=targets.spread(entropies))
+        if ids is not None:
+            chosen, log_probs = (targets.spread(part[..., first_id:], -2) for part in (chosen, log_probs))
+            scores = scores._replace(ids=chosen, id_log_probs=log_probs)
+        return scores
 
     def _run_chunk(self, states: Tensor, rows: Tensor, wanted: Tensor, **options: Any) -> Any:
         if self.compiler is None or len(states) < 2:  # PyTorch would compile again for a single row or none
@@ -130,6 +148,16 @@ class Head:
         function: Any = _log_softmax_at if torch.compiler.is_compiling() else _LogSoftmaxAt.apply
         log_probs, entropies = function(logits, rows, wanted, entropy)
         return log_probs, entropies[rows], wanted
+
+
+def _within_masks(log_probs: Tensor, entropies: Tensor, of_masks: Tensor, is_in_mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the targets' log-probs and entropies among the ids of their masks. An empty mask changes neither."""
+    has_mask = is_in_mask.any(-1)
+    of_masks = of_masks.masked_fill(~is_in_mask & has_mask[:, None], -math.inf)
+    log_sums = of_masks.logsumexp(-1)
+    within = of_masks - log_sums[..., None]
+    entropies_within = -(within.exp() * within.clamp(min=_LOWEST_LOG_PROB)).sum(-1)
+    return (log_probs - log_sums).where(has_mask, log_probs), entropies_within.where(has_mask, entropies)
 
 
 def _chunks(

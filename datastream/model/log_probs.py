@@ -55,6 +55,8 @@ class LogProbModel(nn.Module):
         entropy: bool = False,
         ids: Tensor | int | None = None,
         per_loop: bool = False,
+        as_sampled: bool = True,
+        as_scores: bool = False,
     ) -> Any:
         """Return `[n, T]` log-probs, lined up with the labels and 0 off the targets. With `entropy` or `ids`, `Scores`.
 
@@ -62,11 +64,13 @@ class LogProbModel(nn.Module):
             temperature: Divides the logits.
             ids: `[n, T, k]` tokens whose log-probs are wanted at each target, or a count k for the k likeliest.
             per_loop: Gives a looped model's results after each loop, as `[loops, n, T]`.
+            as_sampled: Uses the batch's `sampling_ids` and `routed_experts`. A reference or a teacher uses neither.
+            as_scores: Returns `Scores` in any case.
         """
         self._check(batch, temperature)
-        states = self.runner.states(batch, per_loop)
-        scores: Scores = self.runner.parts.head.scores(states, batch, temperature, entropy, ids)
-        return scores if entropy or ids is not None else scores.log_probs
+        states = self.runner.states(batch, per_loop, replays=as_sampled)
+        scores: Scores = self.runner.parts.head.scores(states, batch, temperature, entropy, ids, as_sampled)
+        return scores if as_scores or entropy or ids is not None else scores.log_probs
 
     @uncompiled
     def _check(self, batch: Batch, temperature: float) -> None:

@@ -18,6 +18,8 @@ from datastream.model.attention.rows import BatchRows, PackedRow, States, rows_o
 from datastream.model.attention.transformers_hook import PASS_KEYWORD
 from datastream.model.body import take_apart
 from datastream.model.compiling import Compiler, compiles_only_callees, uncompiled
+from datastream.model.head import Targets
+from datastream.model.routing import ROUTED_EXPERTS, check_routing
 from datastream.model.traits import (
     check_adapters,
     embedding_table,
@@ -30,6 +32,7 @@ from datastream.model.traits import (
 from datastream.model.vision import ImageInputs
 from datastream.model.wrapping import restore_wrappers, wrap_forward
 from datastream.stream.batch import Batch
+from datastream.stream.upload import upload
 
 BackendName = Literal["auto", "serial", "sdpa-reference", "varlen"]
 
@@ -138,32 +141,37 @@ class Runner:
         return "written-out" if self._sdpa_problem(*self._device_and_dtype()) else "sdpa"
 
     @compiles_only_callees
-    def states(self, batch: Batch, per_loop: bool = False) -> States:
-        """Return the hidden states that the batch's samples would have alone."""
-        rows, body, idle, repeats_prefixes = self._passes(batch, per_loop)
+    def states(self, batch: Batch, per_loop: bool = False, *, replays: bool = False) -> States:
+        """Return the hidden states that the batch's samples would have alone, with `replays` under their routing."""
+        rows, body, idle, repeats_prefixes = self._passes(batch, per_loop, replays)
         if repeats_prefixes:
             recompute = torch.is_grad_enabled() and not self._is_sharded()
-            return self._replayable(rows.predicting_states(body, idle=idle, recompute=recompute))
+            return self._finished(rows.predicting_states(body, idle=idle, recompute=recompute), rows)
         states = []
         for row in rows.rows:
             states.append(body(row))
         for _ in range(idle):
             states.append(body(rows.rows[0])[..., :0, :])
-        return self._replayable(rows.join(states))
+        return self._finished(rows.join(states), rows)
 
     @uncompiled
-    def _replayable(self, states: States) -> States:
-        """Activation checkpointing runs layers in the backward pass, by when they may have lost their wrappers."""
+    def _finished(self, states: States, rows: BatchRows) -> States:
+        # Activation checkpointing runs layers in the backward pass, by when they may have lost their wrappers.
         if states.values.requires_grad:
             states.values.register_hook(functools.partial(restore_wrappers, self.parts.body))
-        return states
+        if rows.rows[0].routing is None:
+            return states
+        shares = [torch.stack(list(row.rerouted.values())).float().mean(0)[None, :, None] for row in rows.rows]
+        targets = Targets(rows.join(shares), rows.rows[0].batch)
+        by_target = targets.states[:, 0].index_select(0, upload(targets.rows, targets.states.device))
+        return states._replace(rerouted=targets.spread(by_target))
 
     @uncompiled
     def _is_sharded(self) -> bool:
         return is_sharded(self.parts.body)
 
     @uncompiled
-    def _passes(self, batch: Batch, per_loop: bool) -> _Passes:
+    def _passes(self, batch: Batch, per_loop: bool, replays: bool) -> _Passes:
         self._check_takes(batch)
         parts, device = self.parts, batch["input_ids"].device
         restore_wrappers(parts.body)
@@ -178,6 +186,11 @@ class Runner:
             parts.check_reads(batch.plan.images.settings)
             images = ImageInputs(parts.model, batch)
         rows = rows_of(batch, self._kernel(), serial=serial)
+        if replays and ROUTED_EXPERTS in batch:
+            experts = parts.experts()
+            check_routing(batch, experts, may_wait=False)
+            for row in rows.rows:
+                row.routing = experts.of_blocks(row.values(ROUTED_EXPERTS)[0])
         alone = serial and batch.parallel.cp_size == 1
         body = functools.partial(parts.states, alone=alone, per_loop=per_loop, images=images)
         idle = 0

@@ -1,5 +1,6 @@
 """The one place where a step is run: its guards, the reference's pass, and the forward and backward passes."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,6 +19,7 @@ from datastream.losses import preference
 from datastream.losses.objective import LossFunction, Objective
 from datastream.losses.tokens import REFERENCE, Scores
 from datastream.model import guards
+from datastream.model.fit import AS_SAMPLED
 from datastream.model.traits import context_of, embedding_table
 from datastream.settings import LossConfig, Reduction
 from datastream.stream.batch import Batch, join_batches
@@ -125,6 +127,7 @@ class StepRunner:
         model: The model inside it.
         reference: Maps a batch and the temperature to the reference's log-probs.
         dropout: By default the model's mode decides, unless the objective compares log-probs, which turns it off.
+        as_sampled: Whether the model uses `sampling_ids` and `routed_experts`, as only the policy does.
     """
 
     scorer: Any
@@ -134,11 +137,14 @@ class StepRunner:
     reference: Callable[[Batch, float], Tensor] | None = None
     dropout: bool | None = None
     trainee: guards.Trainee | None = None
+    as_sampled: bool = True
 
     def prepare(self, step: Step) -> Step:
         """Check a step, and return it on the model's device, with what the reference says of it."""
         check_temperature(self.temperature)
         objective = self.objective if self.reference is None else self.objective.supplying(REFERENCE)
+        unused = [name for name in AS_SAMPLED if name in objective.config.ignore or not self.as_sampled]
+        step = Step([_without(batch, unused) for batch in step])
         guards.check_step(step, objective, self.model, self.temperature, self.trainee)
         batches = [_on_device_of(self.model, batch) for batch in step]
         if self.reference is not None and not step.skip:
@@ -202,6 +208,8 @@ class StepRunner:
     def _scores(self, batch: Batch, ids: Tensor | None = None) -> Scores:
         objective = self.objective
         options: dict[str, Any] = {"per_loop": objective.per_loop}
+        if any(name in batch for name in AS_SAMPLED):
+            options["as_scores"] = True
         if objective.wants_entropy:
             options["entropy"] = True
         if objective.ids is not None:
@@ -213,7 +221,7 @@ class StepRunner:
     def _reference_scores(self, batch: Batch) -> Tensor:
         assert self.reference is not None
         with torch.no_grad():
-            return self.reference(batch, self.temperature).to(batch.device)
+            return self.reference(_without(batch, AS_SAMPLED), self.temperature).to(batch.device)
 
     def _reference_point(self, step: Step) -> Tensor:
         """Return the mean log-ratio of the step's mismatched answers, or 0. No split of the step changes them."""
@@ -277,7 +285,7 @@ class StepRunner:
         over = self.objective.couples
         assert over != "token"
         numbers = [number for number in scores if len(batches[number].indices)] or [min(scores)]
-        joined = join_batches([batches[number] for number in numbers], over)
+        joined = join_batches([_without(batches[number], AS_SAMPLED) for number in numbers], over)
         leaves = {
             number: [None if part is None else part.requires_grad_(part.is_floating_point()) for part in own]
             for number, own in scores.items()
@@ -346,6 +354,14 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
             module.training = True
         for holder, name, rate in rates:
             setattr(holder, name, rate)
+
+
+def _without(batch: Batch, channels: Sequence[str]) -> Batch:
+    for name in channels:
+        if name in batch:
+            batch = copy.copy(batch)
+            del batch[name]
+    return batch
 
 
 def _on_device_of(model: Any, batch: Batch) -> Batch:

@@ -25,6 +25,10 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], *, innermost: b
     _restore(module)
 
 
+def has_wrappers(module: nn.Module) -> bool:
+    return "forward_wrappers" in vars(module)
+
+
 def is_wrapped_by(module: nn.Module, wrapper: Callable[..., Any]) -> bool:
     return wrapper in vars(module).get("forward_wrappers", ())
 
@@ -33,7 +37,7 @@ def is_wrapped_by(module: nn.Module, wrapper: Callable[..., Any]) -> bool:
 def restore_wrappers(model: nn.Module, *unused: Any) -> None:
     """Put back all wrappers in a model. If the other library calls what it has replaced, a wrapper then runs twice."""
     for module in model.modules():
-        if "forward_wrappers" in vars(module):
+        if has_wrappers(module):
             _restore(module)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -38,6 +38,10 @@ class PackedRow:
     is_tree: bool = False
     observer: Callable[[Tensor, Tensor, Tensor, Scoring], None] | None = None
     """In a trial, it is shown the arguments of each call of `attend`."""
+    routing: Tensor | None = None
+    """`[t, blocks, k]`: the experts that each token is to use, or -1."""
+    rerouted: dict[int, Tensor] = field(default_factory=dict)
+    """For each block of experts that has run, the tokens for which its router would have chosen others."""
 
     def __post_init__(self) -> None:
         self._columns = upload(self.columns, self.batch["input_ids"].device)
@@ -82,6 +86,8 @@ class States(NamedTuple):
     values: Tensor
     places: Integers
     """For each position of the flattened batch, its token among them. One that predicts no target may have none."""
+    rerouted: Tensor | None = None
+    """`Scores.rerouted`, if a routing was replayed."""
 
 
 class BatchRows(NamedTuple):
