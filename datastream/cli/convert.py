@@ -80,6 +80,7 @@ def convert(
         Literal["create", "append", "overwrite"],
         Option(help="What to do if DIR already holds a dataset. create refuses."),
     ] = "create",
+    compress: Annotated[bool | None, Option(help="Compress the shards.  [default: on object storage]")] = None,
     workers: Annotated[int | None, Option(min=1, help="Worker processes.  [default: one for each core]")] = None,
     ray: Annotated[
         str | None, Option(metavar="[ADDRESS]", help="Convert on a Ray cluster. Without an address, start one here.")
@@ -110,6 +111,7 @@ def convert(
             split=split,
             mode=mode,
             bad_records=bad_records,
+            compress=compress,
             workers=workers,
             ray=ray,
             journal=journal,

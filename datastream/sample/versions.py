@@ -49,7 +49,7 @@ def rows_version(has_images: bool, has_ragged: bool = False) -> int:
 
 ARROW_ROWS = StoredFormat(newest=3)
 """Samples as Arrow columns, in a shard and on the wire."""
-EXPORTED_ROW = StoredFormat(newest=2)
+EXPORTED_ROW = StoredFormat(newest=3)
 DATASET = StoredFormat(newest=3)
 LOADER_STATE = StoredFormat(newest=2)
 QUEUE_REQUEST = StoredFormat(newest=1)

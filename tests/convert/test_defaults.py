@@ -188,6 +188,18 @@ def test_a_field_that_may_change_what_is_trained_is_refused_until_it_is_named(qw
         assert (kept.tokens.tolist(), kept.metadata) == (plain.tokens.tolist(), field)
 
 
+def test_the_nulls_that_a_table_adds_to_tools_and_calls_are_not_trained(qwen):
+    def record(name, argument):
+        tool = {"name": name, "parameters": {"type": "object", "properties": {argument: {"type": "string"}}}}
+        call = {"role": "assistant", "tool_calls": [{"name": name, "arguments": {argument: "x"}}]}
+        return {"messages": [Q, call], "tools": [tool]}
+
+    records = [record("f", "a"), record("g", "b")]
+    filled = pa.array(records).to_pylist()
+    assert filled[0]["messages"][1]["tool_calls"][0]["arguments"] == {"a": "x", "b": None}
+    assert convert(qwen, *filled) == convert(qwen, *records)
+
+
 def test_python_callers_get_the_commands_warnings(qwen, tmp_path):
     with pytest.warns(DatastreamWarning, match="whose field 'wieght' was not used: 1"):
         convert_dataset([PLAIN | {"wieght": 2}], tmp_path / "out", tokenizer=qwen)

@@ -1,12 +1,15 @@
 import json
+import re
 from html.parser import HTMLParser
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 
 from datastream import AdapterRef, Channel, DatastreamError, DatastreamWarning, Sample, open_dataset, write_dataset
 from datastream.convert import check_template, convert_dataset, dataset_stats, export_dataset, show_html, show_text
+from datastream.sample.channel import SAMPLING_IDS
 from tests.conftest import ROOT
 from tests.convert.helpers import IGNORE_COUNTS, chat, convert, real_template
 
@@ -141,3 +144,33 @@ def test_datasets_reads_the_parquet_and_ids_of_two_writes_stay_apart(tmp_path):
 def test_exported_lines_of_version_1_are_read():
     lines = (ROOT / "schemas" / "golden" / "v1" / "samples.jsonl").read_text().splitlines()
     assert convert(None, *map(json.loads, lines)) == RICH
+
+
+@pytest.fixture
+def sampled(tmp_path):
+    lists = [[[3, 9], [], [4, 5, 6]], [[3], [7], [4]], None]
+    samples = [Sample([1, 2, 3, 7, 4], 3, channels={"sampling_ids": own}) for own in lists]
+    return write_dataset(tmp_path / "sampled", samples, channels=[SAMPLING_IDS], compress=True)
+
+
+@pytest.mark.parametrize("labels", [False, True])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_ragged_channel_is_exported_and_converted_back(sampled, tmp_path, name, labels):
+    (path,) = export_dataset(sampled, tmp_path / name, labels=labels)
+    frame = pd.read_json(path, lines=True) if name == "a.jsonl" else pd.read_parquet(path)
+    if labels:
+        assert list(map(list, frame["sampling_ids"][0])) == [[], [], [3, 9], [], [4, 5, 6]]
+    for number, (inputs, options) in enumerate(
+        [(path, {}), (frame, {}), (path, {"max_length": 4, "overlong": "truncate"})]
+    ):
+        convert_dataset(inputs, tmp_path / str(number), compress=True, **options)
+        back, count = open_dataset(tmp_path / str(number)), options.get("max_length", 5) - 2
+        expected = [[[3, 9], [], [4, 5, 6]][:count], [[3], [7], [4]][:count]]
+        assert [values.tolist() for sample in back for values in sample.channels.values()] == expected
+
+
+def test_a_ragged_channel_is_shown_by_its_lengths_and_lists(sampled, qwen):
+    assert re.findall(r"\((\d)\)", show_text(sampled, by="sampling_ids", tokenizer=qwen).plain) == ["2", "0", "3"]
+    listed = show_text(sampled, by="sampling_ids", tokenizer=qwen, tokens=True).plain
+    assert re.findall(r"\n +(\d) .*  (\[.*\])", listed) == [("2", "[3, 9]"), ("4", "[4, 5, 6]")]
+    assert "sampling_ids 3" in show_html(sampled, by="sampling_ids", tokenizer=qwen)

@@ -11,11 +11,11 @@ from datastream import open_dataset
 from datastream.convert import convert_dataset
 from datastream.errors import ConvertError
 from tests.convert.helpers import IGNORE_COUNTS, chat, convert, write_lines
+from tools.fuzz.forms import ADD, chatgpt, event, exported, inspect_sample
 
 pytestmark = IGNORE_COUNTS
 
 Q, A = chat(("user", "Q"), ("assistant", "A"))
-FUNCTION = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
 
 
 def calling(*numbers, **more):
@@ -43,19 +43,6 @@ def test_a_bare_array_of_messages_is_a_conversation(converted, qwen3, tmp_path, 
     assert converted(tmp_path / "a.json")[0] == converted([[Q, A]] * count)[0] == expected
 
 
-def exported(role, *parts, kind="text", content=None, **more):
-    content = {"content_type": kind} | (content or {"parts": list(parts)})
-    usual = {"status": "finished_successfully", "weight": 1.0, "metadata": {}, "recipient": "all"}
-    return {"author": {"role": role, "name": None, "metadata": {}}, "content": content} | usual | more
-
-
-def chatgpt(*messages):
-    mapping = {"0": {"id": "0", "message": None, "parent": None, "children": ["1"]}}
-    mapping |= {str(n): {"id": str(n), "message": one, "parent": str(n - 1)} for n, one in enumerate(messages, 1)}
-    mapping["old"] = {"id": "old", "message": exported("assistant", "Regenerated."), "parent": "1"}
-    return {"title": "T", "create_time": 1.5, "mapping": mapping, "current_node": str(len(messages))}
-
-
 def test_a_chatgpt_export_gives_the_branch_that_was_last_seen(converted, qwen3, tmp_path):
     asked, answered = exported("user", "Q"), exported("assistant", "A", metadata={"finish_details": {"type": "stop"}})
     search = [exported("assistant", "I will look."), exported("assistant", "x", recipient="web"), exported("tool", "y")]
@@ -78,12 +65,6 @@ def test_a_chatgpt_export_gives_the_branch_that_was_last_seen(converted, qwen3, 
     first = {"system": "S", "messages": [Q, A | {"content": "It is.", "reasoning": "Hm."}]}
     assert samples == convert(qwen3, first, {"messages": [Q, A]}, {"messages": [Q, A], "status": "truncated"})
     assert report.skipped == report.unused_fields["mapping[] from a tool that ChatGPT ran, or an attached file on"] == 1
-
-
-def event(uuid, parent, kind, content=None, answer=None, **more):
-    message = {"role": kind, "content": content, "id": answer, "stop_reason": None} | more.pop("message", {})
-    line = {"parentUuid": parent, "isSidechain": False, "sessionId": "s", "type": kind, "uuid": uuid, "cwd": "/home"}
-    return line | ({} if content is None else {"message": message}) | more
 
 
 def test_a_claude_code_transcript_gives_each_conversation_that_the_model_saw(converted, qwen3, tmp_path):
@@ -131,7 +112,7 @@ def test_a_claude_code_transcript_gives_each_conversation_that_the_model_saw(con
 
 def test_nemo_gyms_rollouts_of_one_task_are_a_group(converted, qwen3):
     def rollout(question, number, reward):
-        tools = [FUNCTION | {"type": "function"}]
+        tools = [ADD | {"type": "function"}]
         output = [
             {"type": "reasoning", "id": "r", "summary": [{"type": "summary_text", "text": "Hm."}]},
             {"type": "function_call", "call_id": "c1", "name": "add", "arguments": '{"n": 1}', "status": "completed"},
@@ -144,37 +125,11 @@ def test_nemo_gyms_rollouts_of_one_task_are_a_group(converted, qwen3):
         return {"responses_create_params": asked, "response": response, "reward": reward} | numbers
 
     samples, _ = converted([rollout("Q", 0, 1.0), rollout("Other", 0, 0.5), rollout("Q", 1, 0.0)])
-    plain = {"messages": [Q, *calling(1, reasoning="Hm."), A], "tools": [FUNCTION], "group_id": samples[0].group_id}
+    plain = {"messages": [Q, *calling(1, reasoning="Hm."), A], "tools": [ADD], "group_id": samples[0].group_id}
     assert samples[::2] == convert(qwen3, plain | {"reward": 1}, plain | {"reward": 0})
     assert samples[1].group_id != samples[0].group_id
     with pytest.raises(ConvertError, match="without its response"):
         converted([{"responses_create_params": {"input": [Q]}}])
-
-
-def inspect_sample(epoch, grade):
-    call = {"id": "c1", "function": "add", "arguments": {"n": 1}, "type": "function"}
-    thought = {"type": "reasoning", "reasoning": "encrypted", "summary": "Hm.", "redacted": True}
-    messages = [
-        *(message | {"source": "input"} for message in (Q, A, Q)),
-        {"id": "a", "role": "assistant", "content": [thought], "tool_calls": [call], "source": "generate"},
-        {"role": "tool", "content": "attachment://h", "tool_call_id": "c1", "function": "add"},
-        A | {"id": "b", "source": "generate", "model": "m"},
-    ]
-    events = [
-        {"event": "model", "tools": tools, "output": {"choices": [{"message": {"id": answer}}]}}
-        for answer, tools in (("b", [FUNCTION]), ("the scorer's", []))
-    ]
-    return {
-        "id": 7,
-        "epoch": epoch,
-        "input": "Q",
-        "target": "A",
-        "messages": messages,
-        "events": events,
-        "output": {"choices": [{"message": A, "stop_reason": "stop"}]},
-        "scores": {"match": {"value": grade, "answer": "A"}},
-        "attachments": {"h": "R1"},
-    }
 
 
 def write_archive(path, members, method):
@@ -202,7 +157,7 @@ def test_an_inspect_log_gives_a_group_for_each_sample(converted, qwen3, tmp_path
         members = {f"samples/{one['id']}_epoch_{one['epoch']}.json": one for one in logged}
         write_archive(tmp_path / "logs" / "a.eval", members | {"header.json": header, "summaries.json": []}, method)
     samples, report = converted(tmp_path / "logs")
-    plain = {"prompt": [Q, A, Q], "completion": [*calling(1, reasoning="Hm."), A], "tools": [FUNCTION], "group": "t/7"}
+    plain = {"prompt": [Q, A, Q], "completion": [*calling(1, reasoning="Hm."), A], "tools": [ADD], "group": "t/7"}
     assert samples == convert(qwen3, plain | {"reward": 1}, plain | {"reward": 0})
     assert report.skipped_for == {"a sample of a log without an answer": 1}
 

@@ -16,7 +16,7 @@ pytestmark = IGNORE_COUNTS
 
 PLAIN = chat(("user", "Q"), ("assistant", "A"))
 LONG = chat(("system", "S"), ("user", "Q1"), ("assistant", "A1"), ("user", "Q2"), ("assistant", "A2"))
-FUNCTION = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
+FUNCTION = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {"b": {}}}}
 CALL = {"name": "add", "arguments": {"a": "42", "b": None}}
 
 
@@ -152,7 +152,7 @@ def test_truncation_that_removes_every_target_is_counted(qwen):
         ({"text": "a\ufdd0"}, "the text has the noncharacter U+FDD0"),
         ({"input_ids": [5, 6, 7], "labels": [6, 7, -100]}, "do not shift labels"),
         ({"input_ids": [5, 6000]}, "the token 6000, which the tokenizer lacks"),
-        ({"tokens": [5], "response_length": 1, "format_version": 3}, "format version 3"),
+        ({"tokens": [5], "response_length": 1, "format_version": 4}, "format version 4"),
     ],
     ids=lambda value: str(value)[-20:],
 )

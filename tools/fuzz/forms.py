@@ -230,3 +230,51 @@ def rows(tree, parent=None):
 TREE = node(
     "Q", node("A1", node("Q1", node("A2"), node("A3", node("Q2")))), node("A4"), node("A5", node("Q3"), deleted=True)
 )
+
+
+ADD = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
+
+
+def exported(role, *parts, kind="text", content=None, **more):
+    content = {"content_type": kind} | (content or {"parts": list(parts)})
+    usual = {"status": "finished_successfully", "weight": 1.0, "metadata": {}, "recipient": "all"}
+    return {"author": {"role": role, "name": None, "metadata": {}}, "content": content} | usual | more
+
+
+def chatgpt(*messages):
+    mapping = {"0": {"id": "0", "message": None, "parent": None, "children": ["1"]}}
+    mapping |= {str(n): {"id": str(n), "message": one, "parent": str(n - 1)} for n, one in enumerate(messages, 1)}
+    mapping["old"] = {"id": "old", "message": exported("assistant", "Regenerated."), "parent": "1"}
+    return {"title": "T", "create_time": 1.5, "mapping": mapping, "current_node": str(len(messages))}
+
+
+def event(uuid, parent, kind, content=None, answer=None, **more):
+    message = {"role": kind, "content": content, "id": answer, "stop_reason": None} | more.pop("message", {})
+    line = {"parentUuid": parent, "isSidechain": False, "sessionId": "s", "type": kind, "uuid": uuid, "cwd": "/home"}
+    return line | ({} if content is None else {"message": message}) | more
+
+
+def inspect_sample(epoch, grade):
+    call = {"id": "c1", "function": "add", "arguments": {"n": 1}, "type": "function"}
+    thought = {"type": "reasoning", "reasoning": "encrypted", "summary": "Hm.", "redacted": True}
+    messages = [
+        *(message | {"source": "input"} for message in (Q, A, Q)),
+        {"id": "a", "role": "assistant", "content": [thought], "tool_calls": [call], "source": "generate"},
+        {"role": "tool", "content": "attachment://h", "tool_call_id": "c1", "function": "add"},
+        A | {"id": "b", "source": "generate", "model": "m"},
+    ]
+    events = [
+        {"event": "model", "tools": tools, "output": {"choices": [{"message": {"id": answer}}]}}
+        for answer, tools in (("b", [ADD]), ("the scorer's", []))
+    ]
+    return {
+        "id": 7,
+        "epoch": epoch,
+        "input": "Q",
+        "target": "A",
+        "messages": messages,
+        "events": events,
+        "output": {"choices": [{"message": A, "stop_reason": "stop"}]},
+        "scores": {"match": {"value": grade, "answer": "A"}},
+        "attachments": {"h": "R1"},
+    }

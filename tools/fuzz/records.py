@@ -7,6 +7,7 @@ import json
 import lzma
 import shutil
 import tempfile
+import zipfile
 from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
 from pathlib import Path
@@ -18,12 +19,30 @@ from datastream import Sample, Samples, open_dataset, write_dataset
 from datastream.convert import Converter, export_dataset
 from datastream.errors import ConvertError, DatastreamError
 from tools.command import command
-from tools.fuzz.forms import CALLS, CONTENTS, CUSTOM, FORMS, LOGS, NAMED, NOVA_PAIR, TREE, A, Q, gemini, rows
+from tools.fuzz.forms import (
+    CALLS,
+    CONTENTS,
+    CUSTOM,
+    FORMS,
+    LOGS,
+    NAMED,
+    NOVA_PAIR,
+    TREE,
+    A,
+    Q,
+    chatgpt,
+    event,
+    exported,
+    gemini,
+    inspect_sample,
+    rows,
+)
 from tools.fuzz.mutations import mutate_bytes, mutate_json
 from tools.tiny_model import save_model
 
 _ASK, _ANSWER = {"role": "user", "content": "Add 2 and 3."}, {"role": "assistant", "content": "It is 5."}
 _CALL = {"type": "function", "id": "1", "function": {"name": "add", "arguments": {"a": 2, "b": [3]}}}
+_USE = {"type": "tool_use", "id": "1", "name": "add", "input": {}}
 _TOOL_USE = [_ASK, {"role": "assistant", "tool_calls": [_CALL]}, {"role": "tool", "content": "5"}, _ANSWER]
 CHATS = [{"messages": [_ASK, _ANSWER]}] * 3
 PAIRS = [{"prompt": 'Say "a, b".', "completion": "a,\nb"}] * 3
@@ -50,6 +69,12 @@ RECORDS = [
     CONTENTS | {"completions": [{"score": score, "completion": gemini("model", "A")} for score in (0, 1)]},
     {"messages": [Q, A | {"train_detail": [{"begin_offset": 0, "end_offset": 0, "train": True}]}, A | {"loss": False}]},
     {"input_ids": [1, 2, 3], "position_ids": [0, 1, 0], "weight": 2, "group": 1, "provenance": {"scope": "a"}},
+    {"messages": [Q, A | {"finish_reason": "length", "transcript_markers": [" ", ""]}], "provenance": '{"scope":"a"}'},
+    chatgpt(exported("user", "Q"), exported("assistant", "A", metadata={"finish_details": {"type": "stop"}})),
+    {"claude_code_events": [event("1", None, "user", "Q"), event("2", "1", "assistant", [_USE], "m")]},
+    inspect_sample(1, "C") | {"events": []},
+    {"input": [Q], "target": ["A"], "file_name": "a.txt"},
+    {"responses_create_params": {"input": [Q]}, "response": {"output": [A | {"type": "message"}]}, "reward": 1},
 ]
 # It prints all that a record can hold.
 _TEMPLATE = (
@@ -85,9 +110,19 @@ def _export():
         return export_dataset(dataset, Path(folder, "a.parquet"))[0].read_bytes()
 
 
+def _archive():
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, value in (("header.json", {"eval": {}}), ("samples/7_epoch_1.json", inspect_sample(1, "C"))):
+            archive.writestr(zipfile.ZipInfo(name), json.dumps(value), zipfile.ZIP_DEFLATED)
+    return file.getvalue()
+
+
 FILES = {
     "export.parquet": cache(_export),
     "tree.jsonl": lambda: _lines(rows(TREE)),
+    "session.jsonl": lambda: _lines([event("1", None, "user", "Q"), event("2", "1", "assistant", [_USE], "m")]),
+    "log.json": lambda: _lines([{"eval": {"task_id": "t"}, "samples": [inspect_sample(1, "C")]}]),
+    "eval": _archive,
     "jsonl.xz": lambda: lzma.compress(_lines(PAIRS)),
     "jsonl": lambda: _lines(RECORDS),
     "json": lambda: json.dumps(RECORDS, indent=1).encode(),

@@ -31,7 +31,7 @@ from datastream.sample.schema import RECORD_FIELDS, ChannelSpec, channel_type
 from datastream.sample.scopes import batches_apart
 from datastream.sample.targets import chunk_targets, response_positions, target_positions
 from datastream.store.dataset import Dataset
-from datastream.store.folder import sync_names
+from datastream.store.durable import replacing
 from datastream.store.importing.tokenized import IGNORE_INDEX
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
@@ -82,7 +82,7 @@ def export_dataset(
         if kind == ".jsonl":
             _write_lines(path, _record_rows(dataset, provenance) if records else _rows(dataset, labelled, provenance))
             return [path]
-        count = 1 if kind else max(-(-sum(shard.bytes for shard in dataset.manifest.shards) // _FILE_BYTES), 1)
+        count = 1 if kind else max(-(-sum(shard.cached_bytes for shard in dataset.manifest.shards) // _FILE_BYTES), 1)
         files = [path] if kind else [path / f"train-{number:05}-of-{count:05}.parquet" for number in range(count)]
         _write_parquet(files, dataset, labelled, provenance)
         for stale in set(existing) - set(files):
@@ -128,7 +128,7 @@ def _has_signal(dataset: Dataset, channel: Channel) -> bool:
 
 def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     compression = _COMPRESSIONS.get(path.suffix.lower())
-    with _replacing([path]) as (pending,), pa.output_stream(pending, compression, 1 << 20) as file:
+    with replacing(path) as (pending,), pa.output_stream(pending, compression, 1 << 20) as file:
         for row in rows:
             file.write(msgspec.json.encode(row) + b"\n")
 
@@ -140,7 +140,7 @@ def _write_parquet(
     schema = plain_schema(labelled.schema if labelled else dataset.schema)
     schema = pa.schema([*schema, *_ADDED_FIELDS], (schema.metadata or {}) | {PROVENANCE_KEY: stated})
     batches, ids = batches_apart(dataset, verify=True), _record_ids(dataset)
-    with _replacing(files) as pendings:
+    with replacing(*files) as pendings:
         for number, pending in enumerate(pendings):
             with pq.ParquetWriter(pending, schema, compression="zstd", write_page_index=True) as writer:
                 for batch in islice(batches, shards * (number + 1) // len(files) - shards * number // len(files)):
@@ -181,7 +181,7 @@ def _replace_card(path: Path, card: str | None) -> None:
         if card:
             warnings.warn(f"{path} is not from an export, so it is kept as it is.", DatastreamWarning, stacklevel=3)
     elif card:
-        with _replacing([path]) as (pending,):
+        with replacing(path) as (pending,):
             pending.write_text(card, encoding="utf-8")
     else:
         path.unlink(missing_ok=True)
@@ -224,23 +224,6 @@ def _only_export(path: Path) -> Iterator[None]:
             yield
         finally:
             lock.unlink()
-
-
-@contextmanager
-def _replacing(files: list[Path]) -> Iterator[list[Path]]:
-    """Yield hidden names to write to, so that a failed export leaves no file that looks whole."""
-    pendings = [file.with_name(f".{file.name}.pending") for file in files]
-    try:
-        yield pendings
-        for pending in pendings:
-            with pending.open("rb") as written:
-                os.fsync(written.fileno())
-        for pending, file in zip(pendings, files, strict=True):
-            pending.replace(file)
-        sync_names(files[0].parent)
-    finally:
-        for pending in pendings:
-            pending.unlink(missing_ok=True)
 
 
 class LabelledRows:
@@ -318,6 +301,8 @@ def _lined_up(chunk: Chunk, channel: Channel) -> pa.ListArray:
     if channel.span == "tokens":
         return chunk.batch[channel.name]
     sizes = chunk.lengths * is_set
-    filled = np.full((sizes.sum(), *channel.shape), channel.fill, channel.dtype)
-    filled[response_positions(chunk)[np.repeat(is_set, chunk.lengths)]] = values[offsets[0] : offsets[-1]]
+    own, in_response = values[offsets[0] : offsets[-1]], response_positions(chunk)[np.repeat(is_set, chunk.lengths)]
+    # Each token takes its own value, or the fill that is put after them all.
+    places = np.where(in_response, in_response.cumsum() - 1, len(own))
+    filled = np.concatenate([own, channel.filled(1)])[places]
     return Column(np.append(0, sizes.cumsum()).astype(np.int32), filled, is_set).to_arrow(channel)

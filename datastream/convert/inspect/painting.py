@@ -12,6 +12,7 @@ from datastream.errors import ConfigError, DatastreamWarning, NotFoundError
 from datastream.sample.channel import ADVANTAGES, LOSS_MASK, LOSS_WEIGHTS
 from datastream.sample.images.encoded import read_header
 from datastream.sample.images.spans import find_spans
+from datastream.sample.ragged import Ragged
 from datastream.sample.sample import Sample, set_channels
 from datastream.sample.samples import SampleSequence
 from datastream.sample.targets import sample_targets
@@ -58,20 +59,20 @@ def target_mask(sample: Sample) -> NDArray[np.bool_]:
 
 
 class Painter:
-    """Paints a dataset's samples by one scalar channel: `by`, or else the first of `defaults` that the dataset has."""
+    """Paints a dataset's samples by one channel: `by`, or else the first of `defaults` that the dataset has."""
 
     def __init__(
         self, dataset: SampleSequence, tokenizer: Any, by: str | None = None, defaults: tuple[str, ...] = ()
     ) -> None:
         self._tokenizer, self._images = tokenizer, dataset.image_processor
-        scalar = {c.name: c for c in (LOSS_MASK, LOSS_WEIGHTS, *dataset.channels) if not c.shape}
+        scalar = {c.name: c for c in (LOSS_MASK, LOSS_WEIGHTS, *dataset.channels) if not c.shape or c.is_ragged}
         stored = dataset.schema.names
         defaults = (*defaults, ADVANTAGES.name, LOSS_WEIGHTS.name)
         by = by or next((name for name in defaults if name in stored and name in scalar), LOSS_MASK.name)
         channel = scalar.get(by) or scalar.get(_ALIASES.get(by, ""))
         if channel is None:
             raise ConfigError(
-                f"the dataset has no channel {by!r} with one number for each token. It has {', '.join(scalar)}."
+                f"the dataset has no channel {by!r} with a number or a list for each token. It has {', '.join(scalar)}."
             )
         self.channel = channel
 
@@ -84,6 +85,11 @@ class Painter:
             value = max((value for value in values[start:stop].tolist() if value == value), key=abs, default=None)
             pieces.append(PaintedText(start, ids[start:stop], text, any(targets[start:stop]), value, image))
         return pieces
+
+    def lists(self, sample: Sample) -> dict[int, list[Any]]:
+        """Return a ragged channel's list at each position. Its `value` there is the length of that list."""
+        given = sample.channels.get(self.channel.name) if self.channel.is_ragged else None
+        return {} if given is None else dict(enumerate(given.tolist(), len(sample.tokens) - len(given)))
 
     def _with_images(self, sample: Sample, ids: list[int], join: bool) -> Iterator[tuple[int, int, str, bytes | None]]:
         done = 0
@@ -100,6 +106,7 @@ class Painter:
         values = np.full(len(sample.tokens), np.nan)
         given = set_channels(sample).get(self.channel.name, self.channel.default)
         if given is not None:
+            given = Ragged.of(given).lengths if self.channel.is_ragged else given
             values[0 if self.channel.span == "tokens" else len(values) - sample.response_length :] = given
         return values
 

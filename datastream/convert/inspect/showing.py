@@ -98,12 +98,16 @@ def _sample_text(sample: Sample, title: str, painter: Painter, *, tokens: bool) 
     shown = Text()
     shown.append(visible(f"{title}: {describe(sample)}\n"), "bold")
     if tokens:
+        lists = painter.lists(sample)
         shown.append(f"{'position':>8}  {'id':>7}  trained  {name:>12}  text", "dim")
         for piece in pieces:
             ids, value = " ".join(map(str, piece.ids)), "" if piece.value is None else f"{piece.value:.6g}"
             trained = "yes" if piece.is_target else ""
             shown.append(f"\n{piece.position:>8}  {ids:>7}  {trained:7}  {value:>{max(len(name), 12)}}  ")
             shown.append(repr(piece.text), _style(piece, scale, name))
+            for position in range(piece.position, piece.position + len(piece.ids)):
+                if lists.get(position):
+                    shown.append(f"  {lists[position]}", "dim")
         return shown
     is_mask = name == LOSS_MASK.name
     shown.append(f"{OPEN}trained{CLOSE}" + ("" if is_mask else f", with ({name}) wherever it changes") + "\n\n", "dim")
@@ -150,8 +154,8 @@ def show_html(
     if indices is not None:
         from_start = [n + len(samples) if -len(samples) <= n < 0 else n for n in indices]
         return _page(samples, numbers, title, painter, from_start)
-    first = range(min(count, len(samples)))
-    return _page(samples, numbers, title, painter, first, rank=painter.channel.name not in BUILT_IN)
+    is_score = painter.channel.name not in BUILT_IN and not painter.channel.is_ragged
+    return _page(samples, numbers, title, painter, range(min(count, len(samples))), rank=is_score)
 
 
 def _page(

@@ -42,6 +42,7 @@ def convert_dataset(
     ray: str | None = None,
     journal: Location | None = None,
     shard_bytes: int = 64 << 20,
+    compress: bool | None = None,
     mixed_templates: bool = False,
     may_lose: str | Iterable[str] = (),
     on_progress: Callable[[ConversionReport, float | None], None] | None = None,
@@ -62,6 +63,7 @@ def convert_dataset(
         ray: The address of a Ray cluster to convert on, or `"local"` to start one.
         journal: Where progress is kept until the dataset is whole. By default, beside `out`.
         shard_bytes: The size at which a new shard starts.
+        compress: Whether the shards are compressed, as in `write_dataset`.
         mixed_templates: Allows joining samples that were converted with different chat templates.
         may_lose: The channels that may be left out where a dataset is converted to other tokens.
         on_progress: Called with the report so far, and the share of the input that is read if that is known.
@@ -94,7 +96,9 @@ def convert_dataset(
             if job.only_compares:
                 deque(results, maxlen=0)
             samples = SampleBatches(joiner.batches(results), joiner.facts, joiner.sources)
-            write_dataset(out, samples, mode=mode, shard_bytes=shard_bytes, mixed_templates=mixed_templates)
+            write_dataset(
+                out, samples, mode=mode, shard_bytes=shard_bytes, compress=compress, mixed_templates=mixed_templates
+            )
     report = job.report
     report.date = converter.origin.template_date if converter.origin and report.conversations else None
     report.unread_files, report.unused_options = unread, idle + converter.unused_options(report)

@@ -53,6 +53,13 @@ def normalised(fields: dict[Any, Any]) -> dict[str, Any]:
     return result
 
 
+def without_nulls(value: Any) -> Any:
+    """Undo what a table does to an object: it adds the keys of other rows, with null."""
+    if not isinstance(value, dict):
+        return value
+    return {name: without_nulls(item) for name, item in value.items() if item is not None}
+
+
 def take(fields: dict[str, Any], *names: str) -> Any:
     """Remove and return the first of the fields that is there."""
     for name in names:

@@ -7,9 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 import msgspec
-import numpy as np
 
-from datastream.convert.read.fields import as_json, as_list, as_object, field_name, take_weight
+from datastream.convert.read.fields import as_json, as_list, as_object, field_name, take_weight, without_nulls
 from datastream.convert.read.records import Provenance
 from datastream.errors import ConvertError, FormatError
 from datastream.sample.channel import BUILT_IN, Channel, merge_channels
@@ -34,14 +33,16 @@ def is_sample(fields: dict[str, Any]) -> bool:
 
 def sample_fields(sample: Sample, channels: Iterable[Channel], settings: ImageSettings | None) -> dict[str, Any]:
     """Return what `take_sample` reads, with arrays for the channels."""
+    channels = [channel for channel in channels if channel.name in sample.channels]
+    has_ragged = any(channel.is_ragged for channel in channels)
     row: dict[str, Any] = {
-        "format_version": rows_version(bool(sample.images)),
+        "format_version": rows_version(bool(sample.images), has_ragged),
         "response_length": sample.response_length,
     }
     values = set_channels(sample)
     own = {name: values.pop(name) for name in sample.channels}
     records = msgspec.to_builtins({name: value for name in _RECORDS if (value := getattr(sample, name)) is not None})
-    specs = msgspec.to_builtins([ChannelSpec.of(channel) for channel in channels if channel.name in own])
+    specs = msgspec.to_builtins([ChannelSpec.of(channel) for channel in channels])
     if sample.images:
         row |= {
             "images": [{"bytes": image} for image in sample.images],
@@ -52,7 +53,9 @@ def sample_fields(sample: Sample, channels: Iterable[Channel], settings: ImageSe
 
 def sample_as_row(sample: Sample, channels: Iterable[Channel], settings: ImageSettings | None) -> dict[str, Any]:
     """Return a sample as JSON values. Each row declares its own channels, so rows can be cut, sorted and joined."""
-    row: dict[str, Any] = msgspec.to_builtins(sample_fields(sample, channels, settings), enc_hook=np.ndarray.tolist)
+    row: dict[str, Any] = msgspec.to_builtins(
+        sample_fields(sample, channels, settings), enc_hook=lambda values: values.tolist()
+    )
     return row
 
 
@@ -60,7 +63,7 @@ def as_provenance(value: Any) -> Provenance:
     try:
         if isinstance(value, str):
             return _parsed_provenance(value)
-        return msgspec.convert(_without_nulls(value), Provenance)
+        return msgspec.convert(without_nulls(value), Provenance)  # earlier exports have an object
     except (msgspec.DecodeError, RecursionError) as error:
         raise ConvertError(f"provenance is not as datastream export writes it: {error}.") from None
 
@@ -68,13 +71,6 @@ def as_provenance(value: Any) -> Provenance:
 @lru_cache(16)  # every row of an export has the same
 def _parsed_provenance(text: str) -> Provenance:
     return msgspec.json.decode(text, type=Provenance)
-
-
-def _without_nulls(value: Any) -> Any:
-    """Earlier exports have an object, to which a table adds the keys of other rows."""
-    if not isinstance(value, dict):
-        return value
-    return {name: _without_nulls(item) for name, item in value.items() if item is not None}
 
 
 def take_provenance(fields: dict[str, Any]) -> Provenance | None:

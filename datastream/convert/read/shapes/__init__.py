@@ -15,6 +15,7 @@ from datastream.convert.read.fields import (
     refuse_media,
     take,
     take_weight,
+    without_nulls,
 )
 from datastream.convert.read.forms import read_tools, rewrite_record
 from datastream.convert.read.images import (
@@ -25,7 +26,7 @@ from datastream.convert.read.images import (
     take_listed,
     with_listed,
 )
-from datastream.convert.read.messages import Message, ending_of, joined, status_of
+from datastream.convert.read.messages import Call, Message, ending_of, joined, status_of
 from datastream.convert.read.records import SkippedRecord
 from datastream.convert.read.shapes.answers import (
     COMPLETIONS,
@@ -179,7 +180,36 @@ def _take_known(fields: Fields, unused: set[str], kept: Collection[str]) -> Chat
     variables = as_object(take(fields, "chat_template_kwargs") or {}, "chat_template_kwargs")
     if "enable_thinking" in fields and "enable_thinking" not in variables:  # verl has a column for it
         variables = variables | {"enable_thinking": bool(as_number(fields.pop("enable_thinking"), "enable_thinking"))}
-    return Chat(answers, read_tools(take(fields, "tools", "functions"), unused), variables)
+    tools = read_tools(take(fields, "tools", "functions"), unused)
+    return _without_filler(Chat(answers, tools, variables)) if tools else Chat(answers, None, variables)
+
+
+def _without_filler(chat: Chat) -> Chat:
+    """A table gives each tool the parameters of all the others, and each call their arguments, with null as the value.
+
+    JSON Schema has no null parameter, and a call has no use for an argument that its tool lacks.
+    """
+    declared, tools = {}, []
+    for tool in chat.tools or ():
+        function = tool["function"] if isinstance(tool["function"], dict) else {}
+        properties = function["parameters"].get("properties") if isinstance(function.get("parameters"), dict) else None
+        if isinstance(properties, dict):
+            declared[str(function.get("name"))] = {name for name, schema in properties.items() if schema is not None}
+        tools.append(without_nulls(tool) if isinstance(properties, dict) and None in properties.values() else tool)
+
+    def cleaned(call: Call) -> Call:
+        if call.name not in declared or isinstance(call.arguments, str):
+            return call
+        own = {
+            name: value for name, value in call.arguments.items() if value is not None or name in declared[call.name]
+        }
+        return call._replace(arguments=own)
+
+    answers = [
+        answer._replace(messages=[m._replace(calls=tuple(map(cleaned, m.calls))) for m in answer.messages])
+        for answer in chat.answers
+    ]
+    return Chat(answers, tools, chat.variables)
 
 
 def _with_endings(messages: list[Message], last: str | None) -> list[Message]:
