@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from datastream.errors import SampleError
 from datastream.rollout.checks import NO_GROUP, check_not_scattered
-from datastream.rollout.checks import check_rewards as check_rewards
 from datastream.rollout.groups import EndedRollout, Rollout, find_groups, grouping_of
 from datastream.sample.channel import ADVANTAGES, LOSS_MASK, merge_channels
 from datastream.sample.chunk import Chunk, Column

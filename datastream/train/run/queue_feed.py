@@ -203,7 +203,7 @@ class QueueFeed(Feed):
         options = {"shuffle": False, "filter_zero_advantages": self._updates.filters, "parallel": parallel}
         # The same step in every epoch, so that it has the run's number.
         stream = stream_for(samples, len(samples), config, objective, epochs=self._next + 1, **options)
-        return steps_of(stream, config, objective, self._trainer.can_share, on_use=True)[self._next]
+        return steps_of(stream, self._trainer.config, objective, self._trainer.can_share, on_use=True)[self._next]
 
     def _check_own_part(self, opened: QueueStep, step: Step) -> None:
         """Check the samples that this rank has to fetch anyway. Making batches refuses an image that does not fit."""

@@ -68,7 +68,14 @@ class _ArrivedRows:
         self._chunk = samples.chunk(0) if len(batches) == 1 else Chunk(pa.concat_batches(batches), samples.channels)
         self._lengths = np.stack([self._chunk.lengths, self._chunk.response_lengths], axis=1)
         self._records = {field.name: _as_list(self._chunk.batch[field.name]) for field in RECORD_FIELDS}
-        self._signals = _signals(self._chunk)
+        records = self._records
+        rewards = [
+            number if parts is None else {part["name"]: part["value"] for part in parts}
+            for number, parts in zip(records["reward"], records["reward_parts"], strict=True)
+        ]
+        self._endings = list(
+            zip(records["status"], rewards, _signals(self._chunk), records["weight_versions"], strict=True)
+        )
         self._tenants = list(_tenants(self._records["adapter"]))
 
     def groups(self, start: int, stop: int) -> list[ArrivedGroup]:
@@ -97,17 +104,14 @@ class _ArrivedRows:
 
     def _add_row(self, member: Member, row: int) -> None:
         """A rollout has the status of its last sample, and the last reward that any of them has."""
-        records, signal = self._records, self._signals[row]
+        member.status, reward, signal, versions = self._endings[row]
         member.rows.append(row)
-        member.status = records["status"][row]
-        if records["reward_parts"][row] is not None:
-            member.reward = {part["name"]: part["value"] for part in records["reward_parts"][row]}
-        elif records["reward"][row] is not None:
-            member.reward = records["reward"][row]
+        if reward is not None:
+            member.reward = reward
         if signal is not False and not member.has_signal:
             member.has_signal = signal
-        if records["weight_versions"][row]:
-            versions = [*records["weight_versions"][row], *(member.versions or ())]
+        if versions:
+            versions = [*versions, *(member.versions or ())]
             member.versions = min(versions), max(versions)
 
     def digest(self, start: int, stop: int, put: PutOptions) -> str:

@@ -1,7 +1,6 @@
-"""What all of a queue's files have in common: how they are synced, and how their faults are reported."""
+"""What all of a queue's files have in common: where they lie, and how their faults are reported."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,13 +10,6 @@ from datastream.errors import DatastreamError, FormatError, StorageError
 QUEUE_FOLDER = "queue"
 """Where the queue's own files lie, inside its dataset's folder."""
 LOG = logging.getLogger("datastream.wire")
-
-
-def write_synced(path: Path, content: bytes | memoryview) -> None:
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 @contextmanager

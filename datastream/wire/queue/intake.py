@@ -34,7 +34,7 @@ class Intake:
         """Store the puts of a request that have room. An error in any of them stores none."""
         check_size("has", len(content), self._limits.max_put_bytes)
         # The disk is the slow part, so it works while the samples are checked, and before the transaction.
-        writing = self._state.writers.submit(self._state.files.write, content)
+        writing = self._state.files.start_writing(content)
         try:
             samples = decode_as_one_scope(content, self._limits.max_put_bytes)
             arrivals = arrivals_of(samples, request.puts)

@@ -3,7 +3,8 @@
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from datastream.store.folder import LocalFolder, sync_names
+from datastream.store.durable import sync
+from datastream.store.folder import LocalFolder
 from datastream.store.manifest import MANIFEST
 from datastream.wire.queue.database import Database
 from datastream.wire.queue.files import LOG, QUEUE_FOLDER, damaged, writing_to
@@ -81,11 +82,11 @@ def _build(folder: Path, files: PutFiles) -> None:
                 for name in (_BEING_BUILT, f"{_BEING_BUILT}-journal"):
                     (own / name).unlink(missing_ok=True)
             for path in (files.folder, own, folder):
-                sync_names(path)
+                sync(path)
         (own / JOURNAL).unlink(missing_ok=True)
-        sync_names(own)
+        sync(own)
         (own / _BUILT).replace(own / DATABASE)
-        sync_names(own)
+        sync(own)
 
 
 def _fill(folder: Path, files: PutFiles) -> None:

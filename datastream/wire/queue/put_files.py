@@ -5,19 +5,22 @@ the database does not name can go, and any other that it does not name shows tha
 """
 
 import re
+import threading
 import uuid
 from collections.abc import Collection
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
 import xxhash
 
-from datastream.store.folder import sync_names
-from datastream.wire.queue.files import damaged, write_synced, writing_to
+from datastream.store.durable import sync, write_synced
+from datastream.wire.queue.files import damaged, writing_to
 from datastream.wire.queue.records import PutFile
 
 _MAP_BYTES = 1 << 20  # a process can map only so many files, and a step may have very many small ones
+_OWN_THREAD_BYTES = 128 << 10
 _NAME = re.compile(r"[0-9a-f]{32}\.(arrows|pending)")
 
 
@@ -27,13 +30,28 @@ class PutFiles:
         with writing_to(folder):
             self.folder.mkdir(parents=True, exist_ok=True)
 
-    def write(self, content: memoryview) -> str:
-        """Store wire bytes under a new name, which it returns once both are on disk."""
+    def start_writing(self, content: memoryview) -> Future[str]:
+        """Store wire bytes under a new name, and give that once both are on disk."""
+        name: Future[str] = Future()
+
+        def write() -> None:
+            try:
+                name.set_result(self._write(content))
+            except Exception as error:
+                name.set_exception(error)
+
+        if len(content) < _OWN_THREAD_BYTES:
+            write()
+        else:
+            threading.Thread(target=write).start()
+        return name
+
+    def _write(self, content: memoryview) -> str:
         name = uuid.uuid4().hex
         with writing_to(self.folder):
             try:
                 write_synced(self._pending(name), content)
-                sync_names(self.folder)
+                sync(self.folder)
             except OSError:
                 self.remove(name)
                 raise
@@ -41,7 +59,7 @@ class PutFiles:
 
     def sync_names(self) -> None:
         with writing_to(self.folder):
-            sync_names(self.folder)
+            sync(self.folder)
 
     def confirm(self, name: str) -> None:
         with suppress(OSError):  # either name can be read, and the next start tries again

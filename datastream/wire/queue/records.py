@@ -62,7 +62,8 @@ class Group(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
     @property
     def oldest_version(self) -> int | None:
-        return min([member.versions[0] for member in self.members if member.versions], default=None)
+        versions = [member.versions[0] for member in self.members if member.versions]
+        return min(versions) if versions else None
 
 
 class OpenGroup(msgspec.Struct, array_like=True):

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,7 +23,6 @@ Patience = Callable[[], float]
 _Result = TypeVar("_Result")
 _CHECK_PATIENCE_EVERY = 0.2
 _MOST_REQUESTS_A_COMMIT = 64
-_WRITERS = 32
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,6 @@ class QueueState:
                 raise StorageError(f"another server is using {own}. Stop it, or use another folder.") from None
             self._database = open_database(folder, self.files)
             stack.callback(self._database.close)
-            self.writers = stack.enter_context(ThreadPoolExecutor(_WRITERS, "datastream-files"))
             self._closing = stack.pop_all()
         self.path = self._database.path
 
