@@ -104,6 +104,8 @@ def test_a_record_keeps_only_what_was_used_and_a_place_that_is_not_absolute(qwen
     assert [data.place_of(n) for n in range(3)] == ["a.jsonl, line 1", "b/c.csv, line 2", "b/c.csv, line 4"]
     assert data[0].record_id == data[2].record_id != data[1].record_id
     assert "from b/c.csv, line 4" in show_text(data, 2, tokenizer=qwen).plain
+    with pytest.raises(ConvertError, match=r"sample 0 \(a.jsonl, line 1\): the sample has \d+ tokens"):
+        convert(data.location, tmp_path / "short", max_length=5)
     copy = convert(data.location, tmp_path / "copy")
     assert copy.records(range(3)) == data.records(range(3))
 

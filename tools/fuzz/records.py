@@ -7,6 +7,7 @@ import json
 import lzma
 import shutil
 import tempfile
+import warnings
 import zipfile
 from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
@@ -17,7 +18,7 @@ import pyarrow.parquet as pq
 
 from datastream import Sample, Samples, open_dataset, write_dataset
 from datastream.convert import Converter, export_dataset
-from datastream.errors import ConvertError, DatastreamError
+from datastream.errors import ConvertError, DatastreamError, DatastreamWarning
 from tools.command import command
 from tools.fuzz.forms import (
     CALLS,
@@ -182,7 +183,8 @@ def shapes(folder, rng):
     if not isinstance(record := mutate_json(record, rng), dict):
         return
     try:
-        samples = _converter(folder / "shapes").samples(record)
+        with warnings.catch_warnings(action="ignore", category=DatastreamWarning):
+            samples = _converter(folder / "shapes").samples(record)
     except DatastreamError as error:
         assert isinstance(error, ConvertError), f"it would stop the whole run: {error}"  # noqa: PT017
         raise

@@ -147,7 +147,8 @@ def one_by_one(record: Record) -> list[CopiedSample]:
     for (number, sample), source in zip(samples, record.sources, strict=True):
         if source and source.piece and source.content is None and copies and copies[-1].source:
             source = msgspec.structs.replace(source, content=copies[-1].source.content)
-        copies.append(CopiedSample(f"{name} {number}", record.provenance, sample, channels, settings, source))
+        where = f"{name} {number} ({source.place})" if source and source.place else f"{name} {number}"
+        copies.append(CopiedSample(where, record.provenance, sample, channels, settings, source))
     return copies
 
 
