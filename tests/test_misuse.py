@@ -13,9 +13,10 @@ from datastream import DataStream, LogProbModel, Parallel, Sample, evaluate, ste
 from datastream.attribution import attribute
 from datastream.errors import ConfigError, DatastreamError
 from datastream.interop.transformers import StreamTrainer
-from datastream.losses import kl_penalty
-from datastream.train import LossConfig, Role, TrainConfig
+from datastream.losses import declare, kl_penalty
+from datastream.train import LossConfig, Role, TrainConfig, Trainer
 from tests.model.plain import gradient_of
+from tests.models import new_model
 from tests.oracle import assert_close, gradient, plain_loss
 from tests.ranks import run_on_ranks
 from tests.train.plain import ROLLOUTS, SFT, TAUGHT, fresh, measured, trainer_of, weights_of, without
@@ -151,6 +152,46 @@ def test_a_kl_term_that_is_added_by_hand_refuses_a_filtered_stream_too():
         kl_penalty(LogProbModel(fresh())(batch), batch)
 
 
+def test_a_loss_of_ones_own_takes_a_filtered_stream_once_it_is_declared_to():
+    def policy_gradient(log_probs, batch):
+        return -log_probs * batch["advantages"]
+
+    filtered, model, plain = steps(filter_zero_advantages=True)[0], fresh(), fresh()
+    assert filtered.counts.kept_targets < filtered.totals.targets
+    with pytest.raises(ConfigError, match="scales_with_advantages"):
+        step_backward(LogProbModel(model), filtered, policy_gradient)
+    step_backward(LogProbModel(plain), steps()[0], policy_gradient)
+    step_backward(LogProbModel(model), filtered, declare(scales_with_advantages=True)(policy_gradient))
+    assert_close(gradient_of(model), gradient_of(plain))
+
+
+def test_a_loss_of_ones_own_finds_the_reference_model_and_has_no_dropout():
+    def gap(log_probs, batch):
+        return (log_probs - batch["ref_log_probs"]).abs()
+
+    model, reference = new_model("gpt2", resid_pdrop=0.5).train(), new_model("gpt2")
+    reference.load_state_dict(model.state_dict())
+    data = [Sample([1, 2, 3, 4], 2, ref_log_probs=[-9, -9])]
+    assert step_backward(LogProbModel(model), steps(data)[0], gap, reference=LogProbModel(reference))["loss"] < 1e-6
+    trainer = Trainer({Role.ACTOR: model, Role.REFERENCE: reference}, TrainConfig(), loss=gap)
+    assert trainer.update(Role.ACTOR, data)["loss"] < 1e-6
+
+
+def test_evaluation_without_a_loss_measures_any_data():
+    model = fresh()
+    expected = plain_loss(model, ROLLOUTS, range(len(ROLLOUTS))).item()
+    assert evaluate(LogProbModel(model), steps())["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_override_that_would_never_be_called_is_refused(tmp_path):
+    class Own(StreamTrainer):
+        def compute_loss(self, *_):
+            return 0
+
+    with pytest.raises(ConfigError, match=r"compute_loss.*loss="):
+        Own(fresh(), TrainingArguments(str(tmp_path), use_cpu=True, report_to=[]), train_dataset=steps())
+
+
 def test_a_bare_model_is_told_to_be_wrapped():
     with pytest.raises(ConfigError, match=r"LogProbModel\(model\)"):
         step_backward(fresh(), steps()[0], SFT)
@@ -193,6 +234,19 @@ def misuses_on_ranks():
         trained = message_of(trainer_of(fresh()).update, Role.ACTOR, step)
         return {trained, *(in_loop(*route, step) for route in routes)}
 
+    def without_the_model(wrapped, step):
+        wrapped(**step[0].model_inputs()).logits.sum().backward()
+
+    def after_a_zero_gradient(run_step):
+        def both(scorer, step):
+            run_step(
+                scorer, steps([dataclasses.replace(GOOD, loss_weights=[0] * GOOD.response_length)] * 2, **share)[0]
+            )
+            torch.optim.SGD(scorer.parameters(), 0.1).step()
+            run_step(scorer, step)
+
+        return both
+
     loader = DataStream(ROLLOUTS, 4, **share).steps().loader()
     if rank == 0:
         list(loader)
@@ -200,11 +254,14 @@ def misuses_on_ranks():
     bad = [GOOD, dataclasses.replace(GOOD, tokens=[50] * 13)]
     return {
         "seed is 0 on one and 1 on another": on_all_routes(DataStream(ROLLOUTS, 4, seed=rank, **share).steps()[0]),
+        "seed is 5 on one": {
+            in_loop(without_the_model, DistributedDataParallel, DataStream(ROLLOUTS, seed=5 + rank, **share).steps()[0])
+        },
         "count of passes over the loader is 1 on one and 0": on_all_routes(next(iter(loader))),
         "the data is": on_all_routes(DataStream(own_data, **share).steps()[0]),
         "have not added up their gradients": {
             in_loop(run_step, wrap, steps(**share)[0])
-            for run_step in (by_runner, by_hand)
+            for run_step in (by_runner, by_hand, *map(after_a_zero_gradient, (by_runner, by_hand)))
             for wrap in (wrapped_beside, LogProbModel)
         },
         "sample 1 has the token 50": {in_loop(by_runner, wrapped, steps(bad, **share)[0])},

@@ -4,13 +4,14 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
-from transformers import Trainer, TrainerCallback
-from transformers.trainer_utils import EvalLoopOutput
+from transformers import Trainer, TrainerCallback, TrainerState
+from transformers.trainer_utils import EvalLoopOutput, get_last_checkpoint
 
 from datastream.errors import ConfigError
 from datastream.losses.causal_lm import per_token_ce
@@ -24,6 +25,7 @@ from datastream.stream.sequence import StepSequence
 from datastream.stream.step import Step, as_step
 
 __all__ = ["StreamTrainer"]
+_STATE_KEY = "datastream"
 
 
 class StreamTrainer(Trainer):
@@ -45,13 +47,15 @@ class StreamTrainer(Trainer):
         has_own_loss = type(self).per_token_loss is not StreamTrainer.per_token_loss
         if has_own_loss and loss is not None:
             raise ConfigError("per_token_loss and loss each set the loss. Give one of them.")
-        self._objective = objective_for(_negated if has_own_loss else loss, reduction)
+        if has_own_loss:
+            loss = functools.wraps(self.per_token_loss)(lambda values, batch: -values)  # with what it declares
+        self._objective = objective_for(loss, reduction)
         self._temperature, self._reference = temperature, frozen(reference)
         super().__init__(*arguments, **keywords)
         # transformers shards the model itself, whose body and head can then not be called apart.
         self._needs_logits = has_own_loss or self.is_fsdp_enabled
         self._scorer: LogProbModel | None = None
-        self.add_callback(_SameStream)
+        self.add_callback(_KeepsStream)
         args = self.args
         for is_set, setting, instead in (
             (args.gradient_accumulation_steps != 1, "gradient_accumulation_steps", "pass stream.steps(max_tokens)"),
@@ -60,6 +64,7 @@ class StreamTrainer(Trainer):
                 "another loss",
                 "override per_token_loss",
             ),
+            (type(self).compute_loss is not Trainer.compute_loss, "an override of compute_loss", "pass loss="),
             (args.auto_find_batch_size, "auto_find_batch_size", "pass stream.steps(max_tokens)"),
             (args.ignore_data_skip, "ignore_data_skip", "leave it off, as a stream resumes at no cost"),
             (args.n_gpu > 1, "several GPUs in one process", "start it with torchrun"),
@@ -74,6 +79,16 @@ class StreamTrainer(Trainer):
         Override it for a loss that needs all logits. The model then runs its own forward pass, which takes no trees.
         """
         return per_token_ce(logits, batch.get("labels"), shift_labels=batch.get("shift_labels"))
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        folder, stream = resume_from_checkpoint, self.train_dataset
+        if folder is True:
+            folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+        if folder and isinstance(stream, StepSequence):
+            saved = TrainerState.load_from_json(str(Path(folder, "trainer_state.json"))).stateful_callbacks
+            if _STATE_KEY in saved:
+                self.train_dataset = stream.planned_as(saved[_STATE_KEY])
+        return super().train(resume_from_checkpoint, *arguments, **keywords)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         stream, args = self.train_dataset, self.args
@@ -184,10 +199,6 @@ class StreamTrainer(Trainer):
         return super().num_examples(dataloader)
 
 
-def _negated(values: Tensor, batch: Batch) -> Tensor:
-    return -values
-
-
 class _StepDataset(Dataset[Step]):
     def __init__(self, stream: StepSequence[Any]) -> None:
         self.stream = stream
@@ -199,9 +210,9 @@ class _StepDataset(Dataset[Step]):
         return as_step(self.stream[index])
 
 
-class _SameStream(TrainerCallback):
-    """Keeps the stream's fingerprint in each checkpoint, and refuses to resume on another stream."""
+class _KeepsStream(TrainerCallback):
+    """Keeps what decides the stream's steps in each checkpoint."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **keywords: Any) -> None:
-        loader = keywords["train_dataloader"].dataset.stream.loader()
-        loader.load_state_dict(state.stateful_callbacks.setdefault("datastream", loader.state_dict()))
+        stream = keywords["train_dataloader"].dataset.stream
+        state.stateful_callbacks.setdefault(_STATE_KEY, stream.loader().state_dict())

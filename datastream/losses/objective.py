@@ -39,6 +39,7 @@ class Objective:
     entropy: bool = False
     ids: str | int | None = None
     per_loop: bool = False
+    scales_with_advantages: bool = False
     needs: tuple[tuple[str, ...], ...] = ()
     """For each channel that the function reads, the names that will do. It reads the first that the data has."""
     needs_mismatched: bool = False
@@ -115,6 +116,8 @@ class Objective:
         needs = [*self.needs, *((name,) for name in config.channels)]
         if isinstance(self.ids, str):
             needs.append((self.ids,))
+        if self.scales_with_advantages:
+            needs.append(ADVANTAGES)
         if config.kl_coef:
             needs.append((REFERENCE,))
         if config.distill_coef:
@@ -144,7 +147,8 @@ class Objective:
     def ignores_zero_advantages(self) -> bool:
         """Whether a rollout whose advantages are all zero can be left out without changing the gradient."""
         config = self.config
-        return ADVANTAGES in self.needs and not (config.kl_coef or config.entropy_coef or config.distill_coef)
+        scales = self.scales_with_advantages or ADVANTAGES in self.needs
+        return scales and not (config.kl_coef or config.entropy_coef or config.distill_coef)
 
     @property
     def filters(self) -> bool:
@@ -218,7 +222,12 @@ class Objective:
 
 
 def declare(
-    *, couples: Coupling = "token", entropy: bool = False, ids: str | int | None = None, per_loop: bool = False
+    *,
+    couples: Coupling = "token",
+    entropy: bool = False,
+    ids: str | int | None = None,
+    per_loop: bool = False,
+    scales_with_advantages: bool = False,
 ) -> Callable[[_Function], _Function]:
     """Mark a loss function with what it needs. With `entropy` or `ids`, it gets `Scores` in place of log-probs.
 
@@ -226,12 +235,18 @@ def declare(
         couples: The widest unit that it sums over with `batch.sample_sums`.
         ids: The name of a `[k]` channel of tokens whose log-probs it needs, or a count k for the k likeliest.
         per_loop: Asks for a looped model's results after each loop.
+        scales_with_advantages: Says that a rollout whose advantages are all zero has no effect, and may be left out.
     """
     check_choice("couples", couples, get_args(Coupling))
 
     def mark(function: _Function) -> _Function:
         vars(function)["objective"] = Objective(
-            function=function, unit=couples, entropy=entropy, ids=ids, per_loop=per_loop
+            function=function,
+            unit=couples,
+            entropy=entropy,
+            ids=ids,
+            per_loop=per_loop,
+            scales_with_advantages=scales_with_advantages,
         )
         return function
 

@@ -22,6 +22,7 @@ from datastream.losses.tokens import (
     capped_exp,
     log_ratio,
     on_targets,
+    over_whole_vocabulary,
 )
 from datastream.stream.batch import Batch
 
@@ -133,7 +134,7 @@ def resolve_loop_weights(weights: LoopWeights, loops: int) -> list[float]:
 @built_in(kind="policy", needs=((TEACHER,),))
 def distillation(log_probs: Tensor, batch: Batch) -> Tensor:
     """KL(policy || teacher) on the policy's own samples: each token's advantage is teacher - policy."""
-    log_probs = on_targets(log_probs, batch)
+    log_probs = on_targets(over_whole_vocabulary(log_probs, batch), batch)
     gap = log_probs.detach() - on_targets(batch.require(TEACHER), batch)
     # The factor is 1, so the loss reads as the KL, and its gradient is that of log_probs.
     return gap * (log_probs - log_probs.detach()).exp()

@@ -30,8 +30,13 @@ from datastream.stream.step import Step
 _CHECKED_STREAMS: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 _UNCHECKED_BATCHES: WeakKeyDictionary[nn.Module, tuple[Parallel, dict[str, Any]]] = WeakKeyDictionary()
 _SHARING_GRADIENTS: WeakSet[nn.Module] = WeakSet()
+_UNKNOWN_MODEL = nn.Module()  # stands for that of a loop which has not shown its own
 _NAMED_AS_UNREAD: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 _FIT_TO_IMITATE: WeakSet[Any] = WeakSet()
+_MAY_BE_FILTERED = (
+    "the stream has dropped samples whose advantages are zero, and under your loss they may have a gradient. Leave "
+    "filter_zero_advantages off in the stream. If they have none, mark it with @declare(scales_with_advantages=True)."
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ def check_step(step: Step, objective: Objective, model: nn.Module, temperature: 
         raise on_all_ranks(failures[0])
     if any(each.facts != share.facts for each in shares):
         _check_ranks_agree(_facts(step[0]), step.parallel)
-    _CHECKED_STREAMS[model] = step[0].plan.builder_key
+    _take_over(model, step[0])
     held, kept = sum(each.targets for each in shares), step.counts.kept_targets
     if held != kept:
         raise ConfigError(
@@ -73,7 +78,7 @@ def check_step(step: Step, objective: Objective, model: nn.Module, temperature: 
             "To leave tokens out, set their loss_weights to 0, and leave loss_mask as it is."
         )
     if kept < step.totals.targets and not objective.ignores_zero_advantages:
-        raise ConfigError(FILTERED)
+        raise ConfigError(_MAY_BE_FILTERED if objective.kind == "own" else FILTERED)
 
 
 def _check_own_batches(step: Step, objective: Objective, model: nn.Module, trainee: Trainee | None) -> None:
@@ -94,6 +99,7 @@ def _check_own_batches(step: Step, objective: Objective, model: nn.Module, train
     fit.check_objective_fits(objective, model)
     for batch in step:
         fit.check_lengths(np.array(batch.lengths), batch.plan.indices, model)
+        fit.check_as_sampled(batch, model)
         if trainee is not None and trainee.checks_adapters:
             for theirs, place in batch.plan.records.adapters.items():
                 fit.check_adapter(int(batch.plan.indices[place]), theirs, trainee.adapter)
@@ -170,33 +176,43 @@ def _check_ranks_agree(facts: dict[str, Any], parallel: Parallel) -> None:
 
 
 def check_gradients_are_shared(model: nn.Module, parallel: Parallel) -> None:
-    """Refuse, once, a model whose ranks end a step with different gradients. A sharded gradient has its own sum."""
+    """Refuse a model whose ranks end a step with different gradients. The first one that is not zero settles it."""
     if parallel.size == 1 or model in _SHARING_GRADIENTS:
         return
     gradients: list[Tensor] = [weight.grad for weight in model.parameters() if weight.grad is not None]
     whole = [gradient for gradient in gradients if gradient.ndim > 1 and not isinstance(gradient, DTensor)]
-    first, *others = gather_over_step(float(torch.nn.utils.get_total_norm(whole)), parallel)
-    if any(math.isfinite(first + other) and not math.isclose(first, other, rel_tol=1e-6) for other in others):
+    is_sharded = bool(gradients) and not whole  # such a gradient has its own sum
+    shares = gather_over_step((float(torch.nn.utils.get_total_norm(whole)), is_sharded), parallel)
+    norms = [norm for norm, _ in shares]
+    has_size = 0 < sum(norms) < math.inf
+    if has_size and not math.isclose(min(norms), max(norms), rel_tol=1e-6):
         raise ConfigError(
             "the ranks have not added up their gradients, so each would train a model of its own. Wrap the "
             "LogProbModel and not the model, and call what that returns: DistributedDataParallel(scorer), or "
             "scorer, optimizer = accelerator.prepare(scorer, optimizer)."
         )
-    _SHARING_GRADIENTS.add(model)
+    if has_size or any(is_sharded for _, is_sharded in shares):
+        _SHARING_GRADIENTS.add(model)
 
 
-def watch_own_loop(model: nn.Module, batch: Batch) -> None:
+def watch_own_loop(model: nn.Module | None, batch: Batch) -> None:
     """Have the ranks of a loop without `step_backward` compared, once for each stream.
 
     That waits for the optimizer's step, where all ranks are sure to meet, and where nothing has changed yet.
     """
-    parallel = batch.parallel
+    parallel, watched = batch.parallel, _UNKNOWN_MODEL if model is None else model
     if parallel.size == 1 or not torch.is_grad_enabled() or not parallel.reaches_others:
         return
-    if _CHECKED_STREAMS.get(model) != batch.plan.builder_key:
-        _CHECKED_STREAMS[model] = batch.plan.builder_key
-        _UNCHECKED_BATCHES[model] = parallel, _facts(batch)
+    if _CHECKED_STREAMS.get(watched) != batch.plan.builder_key:
+        _take_over(watched, batch)
+        _UNCHECKED_BATCHES[watched] = parallel, _facts(batch)
         _watch_optimizers()
+
+
+def _take_over(model: nn.Module, batch: Batch) -> None:
+    """Let this model's check be the stream's only one, as a lone rank may have looked at a batch before."""
+    _CHECKED_STREAMS[model] = _CHECKED_STREAMS[_UNKNOWN_MODEL] = batch.plan.builder_key
+    _UNCHECKED_BATCHES.pop(_UNKNOWN_MODEL, None)
 
 
 @functools.cache
@@ -207,9 +223,12 @@ def _watch_optimizers() -> None:
 def _before_optimizer_step(optimizer: torch.optim.Optimizer, *unused: Any) -> None:
     for model in list(_UNCHECKED_BATCHES):
         trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-        if any(id(weight) in trained for weight in model.parameters()):
+        is_unknown = model is _UNKNOWN_MODEL
+        if is_unknown or any(id(weight) in trained for weight in model.parameters()):
             parallel, facts = _UNCHECKED_BATCHES.pop(model)
             stream = _CHECKED_STREAMS.pop(model)  # a loop that is refused is refused again
             _check_ranks_agree(facts, parallel)
-            check_gradients_are_shared(model, parallel)
-            _CHECKED_STREAMS[model] = stream
+            if not is_unknown:
+                check_gradients_are_shared(model, parallel)
+            if is_unknown or model in _SHARING_GRADIENTS:
+                _CHECKED_STREAMS[model] = stream

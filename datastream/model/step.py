@@ -70,8 +70,9 @@ def evaluate(
 ) -> dict[str, float]:
     """Return the loss and the measures of a stream's steps as if they were one, without gradients or dropout.
 
-    Every rank calls it. The other arguments are those of `step_backward`.
+    Every rank calls it. The other arguments are those of `step_backward`. Without a loss it measures cross-entropy.
     """
+    loss = LossConfig(name="cross_entropy") if loss is None else loss
     runner = StepRunner(scorer, model_of(scorer), objective_for(loss, reduction), temperature, frozen(reference))
     return runner.measure(map(as_step, steps))
 
@@ -202,7 +203,8 @@ class StepRunner:
         return self.objective.terms(self._scores(batch), batch)
 
     def dropout_rule(self, *, trains: bool) -> AbstractContextManager[Any]:
-        drops = not self.objective.compares_log_probs if self.dropout is None else self.dropout
+        compares = self.objective.compares_log_probs or self.reference is not None
+        drops = not compares if self.dropout is None else self.dropout
         return nullcontext() if trains and drops else without_dropout(self.model)
 
     def _scores(self, batch: Batch, ids: Tensor | None = None) -> Scores:

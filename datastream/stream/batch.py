@@ -332,6 +332,10 @@ class Batch(MutableMapping[str, Tensor]):
                 "in some models the samples of a packed batch affect each other, so the model has to be tried. "
                 "Call batch.model_inputs(model)."
             )
+        elif self.parallel.size > 1:
+            from datastream.model.guards import watch_own_loop
+
+            watch_own_loop(None, self)
         return self.unchecked_inputs()
 
     def unchecked_inputs(self) -> dict[str, Any]:
@@ -376,6 +380,9 @@ def join_batches(batches: Sequence[Batch], over: Unit) -> Batch:
         parts = [batch[key] for batch in batches]
         if key == "example_weight" and parts[0].ndim == 1:
             parts = [part[:, None].expand_as(batch["loss_mask"]) for part, batch in zip(parts, batches, strict=True)]
+        if parts[0].ndim == 3:  # a ragged channel is as wide as its batch's longest list
+            widest = max(part.shape[2] for part in parts)
+            parts = [torch.nn.functional.pad(part, (0, widest - part.shape[2]), value=-1) for part in parts]
         entries[key] = torch.cat([part.flatten(0, 1) for part in parts])[None]
     entries["cu_seqlens"] = upload(plan.cu_seqlens(), batches[0].device)
     entries["cu_seqlens_padded"] = upload(plan.cu_seqlens_padded(), batches[0].device)

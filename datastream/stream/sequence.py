@@ -4,7 +4,7 @@ import copy
 import operator
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn, Self, SupportsIndex, TypeVar, overload
 
 from torch.utils.data import Dataset, DistributedSampler, get_worker_info
@@ -14,6 +14,7 @@ from datastream.plan.geometry import Layout
 from datastream.plan.planner import Planner
 from datastream.stream.building.builder import Builder
 from datastream.stream.loading.loader import Loader, build_step
+from datastream.stream.loading.state import LoaderState, as_saved
 from datastream.stream.step import Step
 
 Item = TypeVar("Item")
@@ -107,6 +108,12 @@ class StepSequence(Dataset[Item], ABC):
         """
         workers = num_workers, prefetch_factor, multiprocessing_context
         return Loader(self._builder, self._numbers, self._item, not self._is_slice, *workers)
+
+    def planned_as(self, state: Mapping[str, Any]) -> Self:
+        """Return these steps as the run that saved a loader's state had them, or refuse the state."""
+        view = copy.copy(self)
+        view._builder, view._numbers = as_saved(self._builder, self._numbers, LoaderState.decode(state)[0], None)
+        return view
 
     def _check_can_leave_worker(self) -> None:
         if get_worker_info() is None:

@@ -317,7 +317,8 @@ class Trainer:
         self, role: Role, objective: Objective, temperature: float | None, learner: Learner | None = None
     ) -> StepRunner:
         network = self._networks[role]
-        has_reference = objective.reads(REFERENCE) and Role.REFERENCE in self._networks
+        may_read = objective.reads(REFERENCE) or (objective.kind == "own" and role is Role.ACTOR)
+        has_reference = may_read and Role.REFERENCE in self._networks
         is_actor = learner is not None and role is Role.ACTOR
         return StepRunner(
             network,

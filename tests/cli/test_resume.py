@@ -1,8 +1,12 @@
 """A run that stops keeps what it has learnt, and a resume that cannot go on changes nothing."""
 
+import json
+import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -54,6 +58,45 @@ def test_a_signal_ends_the_step_and_saves_it(train, monkeypatch, number):  # noq
     assert "saved a checkpoint in run/checkpoints/000002" in printed
     assert "resuming at step 2" in train("--resume")[2]  # with the settings that it was saved with
     assert trained_weights().equal(trained_weights("unbroken"))
+
+
+def test_a_run_that_was_stopped_once_cannot_be_taken_back_to_the_stop(train, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(Trainer, "update", at_update(2, lambda: os.kill(os.getpid(), signal.SIGTERM)))
+    train(*OPTIONS)
+    assert_ok(train("--resume"))
+    finished = contents()
+    assert_refused(train("--resume", "--steps", 3), "step 4")
+    assert contents() == finished
+
+
+def test_a_signal_that_reaches_the_workers_too_saves_the_run(train, monkeypatch):  # noqa: F811
+    def stop_all():
+        (worker,) = set(multiprocessing.active_children()) - others
+        os.kill(os.getpid(), signal.SIGTERM)
+        subprocess.run(["sh", "-c", f"kill {worker.pid}"], check=True)  # torch lets a parent's own signal pass
+        while worker.is_alive():
+            time.sleep(0.01)
+
+    others = set(multiprocessing.active_children())
+    Path("workers.toml").write_text("num_workers = 1")
+    monkeypatch.setattr(Trainer, "update", at_update(2, stop_all))
+    assert train(*OPTIONS, "--config", "workers.toml")[0] == 128 + signal.SIGTERM
+    assert Path("run/checkpoints/000002").is_dir()
+
+
+def test_a_resume_under_another_loss_takes_that_losss_defaults(train):  # noqa: F811
+    assert_ok(train("--steps", 1, "--loss", "ppo", "--save-every", 1, data="advantages"))
+    assert_ok(train("--resume", "--steps", 2, "--loss", "gspo", "--allow-changes", data="advantages"))
+    assert_ok(train("--steps", 1, "--loss", "gspo", data="advantages", out="new"))
+    resumed, new = (json.loads(Path(out, "run.json").read_text())["settings"]["loss"] for out in ("run", "new"))
+    assert resumed == new
+
+
+def test_naming_the_default_loss_is_no_change(train):  # noqa: F811
+    write_dataset("chats", [Sample([1, 2, 3], 2)] * 4)
+    options = "--batch-size", 2, "--save-every", 1
+    assert_ok(train(*options, "--steps", 1, data="chats"))
+    assert_ok(train("--resume", "--steps", 2, "--loss", "cross_entropy", data="chats"))
 
 
 def stopped_on_one_rank(folder, arguments):

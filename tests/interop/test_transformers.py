@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import json
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from datastream.interop.transformers import StreamTrainer
 from datastream.losses import cross_entropy
 from examples import ddp_loop
 from tests import oracle
+from tests.conftest import ROOT
 from tests.models import new_model
 from tests.ranks import run_on_ranks
 from tests.strategies import random_samples
@@ -101,6 +103,19 @@ def test_stream_trainer_resumes_on_the_same_stream_and_no_other(path, tmp_path):
     assert resumed.state.num_input_tokens_seen == 2 * sum(len(sample.tokens) for sample in SAMPLES)
     with pytest.raises(ConfigError, match="seed was 0 and is now 1"):
         new_trainer(tmp_path / "other", DataStream(path, 6, epochs=2, seed=1)).train(str(tmp_path / "checkpoint-2"))
+
+
+def test_stream_trainer_resumes_a_released_checkpoint_on_the_steps_that_it_had(tmp_path, monkeypatch):
+    data = [Sample([n + 1] * (9 if n == 4 else 3), 1, rollout_id=str(n // 2)) for n in range(12)]
+    golden = json.loads((ROOT / "schemas/golden/v2/loader-states.json").read_text())["a rollout dropped in part"]
+    stream, taken = DataStream(data, **golden["options"]), golden["state"]["step"]
+    new_trainer(tmp_path, stream, save_strategy="steps", save_steps=taken).train()
+    file = tmp_path / f"checkpoint-{taken}/trainer_state.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"stateful_callbacks": {"datastream": golden["state"]}}))
+    resumed, seen = new_trainer(tmp_path / "again", stream), []
+    monkeypatch.setattr(resumed, "training_step", lambda _, step, *__: seen.append(step[0]) or torch.zeros(()))
+    resumed.train(str(file.parent))
+    assert order(seen) == golden["remaining_steps"]
 
 
 def test_a_step_without_targets_leaves_the_weights_alone(tmp_path):

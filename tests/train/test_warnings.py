@@ -34,9 +34,9 @@ def test_a_share_of_layers_that_rounds_to_none_gets_a_warning():
 
 
 def test_a_channel_that_nothing_reads_is_named_once():
-    routes = Channel("routed_experts", "int32", span="tokens", describes="input")
+    routes = Channel("routes", "int32", span="tokens", describes="input")
     step = Samples(ROLLOUTS, [routes]).with_channel(routes, [[0] * len(sample.tokens) for sample in ROLLOUTS])
     trainer = trainer_of(fresh())
-    with pytest.warns(DatastreamWarning, match="routed_experts, which neither the model nor the loss reads"):
+    with pytest.warns(DatastreamWarning, match="routes, which neither the model nor the loss reads"):
         trainer.update(Role.ACTOR, step)
     trainer.update(Role.ACTOR, step)

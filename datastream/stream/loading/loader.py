@@ -1,6 +1,8 @@
 """Iterating over a stream with worker processes, from a position that can be saved."""
 
 import dataclasses
+import os
+import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
@@ -107,6 +109,7 @@ class Loader(Generic[Item]):
             num_workers=self._num_workers,
             prefetch_factor=self._prefetch_factor,
             multiprocessing_context=self._context,
+            worker_init_fn=_end_quietly_on_sigterm,
             generator=torch.Generator(),  # or each start would draw from the generator that dropout uses
         )
         for steps, error in messages:
@@ -170,6 +173,11 @@ def _step_bytes(builder: Builder, number: int) -> int:
     placement = builder.splitter.geometry.place(builder.planner.step(number).lengths)
     tokens = max(placement.rows * placement.width // builder.parallel.dp_size, builder.planner.longest)
     return tokens * (_ID_BYTES + sum(c.token_bytes for c in builder.source.channels))
+
+
+def _end_quietly_on_sigterm(worker: int) -> None:
+    """torch answers a killed worker with an error at any line of its parent, which may be ending its step to save."""
+    signal.signal(signal.SIGTERM, lambda *unused: os._exit(0))
 
 
 def _as_it_is(shared: Any) -> Any:

@@ -15,6 +15,7 @@ from datastream.train.config import TrainConfig
 
 # They describe one start of a run: its machine, and what it was to do to a queue.
 _NOT_KEPT = ("out", "device", "cp", "old_rollouts")
+_OF_ONE_LOSS = ("clip", "beta", "reduction")  # each loss has defaults of its own
 # Each pair gives one thing in two ways, so a later source's choice replaces both.
 _ALTERNATIVES = (("steps", "epochs"), ("warmup_steps", "warmup_ratio"))
 
@@ -32,7 +33,10 @@ class RunRecord(msgspec.Struct):
     @classmethod
     def read(cls, folder: Path) -> "RunRecord | None":
         path = folder / "run.json"
-        return RUN_FOLDER.decode(path.read_bytes(), cls, str(path)) if path.is_file() else None
+        record = RUN_FOLDER.decode(path.read_bytes(), cls, str(path)) if path.is_file() else None
+        if record is not None and record.format_version == 1:
+            record.settings.setdefault("dropout", True)  # it was on under every loss
+        return record
 
 
 def read_config(file: Path | None, overrides: Mapping[str, Any], resume: bool = False) -> TrainConfig:
@@ -46,7 +50,7 @@ def read_config(file: Path | None, overrides: Mapping[str, Any], resume: bool = 
     out = settings.get("out")
     record = RunRecord.read(Path(out).expanduser()) if resume and isinstance(out, str) else None
     if record is not None:
-        settings = _overlaid({key: value for key, value in record.settings.items() if key not in _NOT_KEPT}, settings)
+        settings = _overlaid(_kept(record.settings, settings.get("loss")), settings)
     try:
         return msgspec.convert(settings, TrainConfig)
     except msgspec.ValidationError as error:
@@ -56,6 +60,15 @@ def read_config(file: Path | None, overrides: Mapping[str, Any], resume: bool = 
             problem = f"{problem.removeprefix('Invalid enum value ')} is not one of {', '.join(_choices(key))}"
         where = "".join(f"{part}: " for part in (file, key) if part)
         raise ConfigError(f"{where}{problem.rstrip('.')}.") from None
+
+
+def _kept(saved: dict[str, Any], new_loss: Any) -> dict[str, Any]:
+    kept = {key: value for key, value in saved.items() if key not in _NOT_KEPT}
+    loss = kept.get("loss", {})
+    name = loss.get("name") or "cross_entropy"
+    if isinstance(new_loss, dict) and new_loss.get("name", name) != name:
+        kept["loss"] = {key: value for key, value in loss.items() if key not in _OF_ONE_LOSS}
+    return kept
 
 
 def _read_toml(file: Path | None) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class Evaluation:
             shuffles = objective.needs_mismatched  # neighbours in a file often answer the same prompt
             described = f"evaluation data {name}"
             stream = run_stream(self._sets[name], self._config, objective, described, shuffle=shuffles, **once)
-            self._steps[name] = steps_of(stream, self._config, objective, trainer.can_share)
+            self._steps[name] = steps_of(stream, trainer.config, objective, trainer.can_share)
 
     def measure(self, trainer: Trainer, prefix: str = "") -> dict[str, float]:
         found: dict[str, float] = {}

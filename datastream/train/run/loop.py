@@ -35,6 +35,9 @@ from datastream.train.saving.chat import with_template_of
 from datastream.train.trainer import Role, Trainer
 from datastream.train.updates import Updates
 
+# A checkpoint that fell behind would let a later --resume undo the run, and would make a queue hold every later step.
+_SAVE_EVERY_ONCE_STOPPED = 100
+
 
 @contextmanager
 def process_group(config: TrainConfig) -> Iterator[None]:
@@ -204,6 +207,7 @@ class TrainingRun:
 
     def _steps(self) -> Iterator[dict[str, Any]]:
         config, steps = self.config, iter(self._feed)
+        save_every = config.save_every or (_SAVE_EVERY_ONCE_STOPPED if self._saved else None)
         initial = self._evaluation.measure(self.trainer, "initial_") if config.eval_on_start and not self.step else {}
         if config.publish_every:
             self._publish()
@@ -211,7 +215,11 @@ class TrainingRun:
             with self._ranks.together():
                 self._check_stop()
             with self._ranks.together():
-                step, facts = next(steps)
+                try:
+                    step, facts = next(steps)
+                except (RuntimeError, OSError):
+                    self._check_stop()  # the signal may have ended the loader's workers too
+                    raise
             metrics = self._update(step)
             if metrics is None:
                 continue
@@ -224,9 +232,9 @@ class TrainingRun:
                     metrics["weight_version"] = self._publish()
             finally:
                 self._write(metrics)
-            if self._is_due(config.save_every):
+            if self._is_due(save_every):
                 self._save()
-            if self._is_due(config.save_every or 1):
+            if self._is_due(save_every or 1):
                 self._prune()
             yield metrics
 

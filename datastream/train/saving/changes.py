@@ -26,6 +26,7 @@ HARMLESS = frozenset(
         *("queue_timeout", "tls_root", "bad_rollouts", "old_rollouts", "max_sampler_gap"),
     }
 )
+_SAME_MEANING = (("loss.name", None, "cross_entropy"), ("loss.name", "cross_entropy", None))
 SWITCH = "pass --allow-changes (allow_changes=True in Python)"
 
 
@@ -43,7 +44,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any], prefix: str =
             continue
         if isinstance(before[key], dict) and isinstance(value, dict):
             found += differences(before[key], value, f"{name}.")
-        elif before[key] != value:
+        elif before[key] != value and (name, before[key], value) not in _SAME_MEANING:
             found.append(f"{name} was {before[key]!r:.80} and is now {value!r:.80}")
     return found
 
