@@ -197,7 +197,8 @@ class TransformersBodyAndHead(BodyAndHead):
         except torch.OutOfMemoryError:
             raise
         except MODEL_ERRORS as error:
-            return f"its attention cannot be told where each sample ends ({type(error).__name__}: {error})"
+            cause = f"its attention cannot be told where each sample ends ({type(error).__name__}: {error})"
+            return mixing_problem(self.model) or cause
         # The same shapes round in the same way, so the second comparison sees a leak that is too faint for the first.
         second = slice(batch.lengths[0], None)
         if not agree(packed, expected, tolerance) or not agree(after_other[second], packed[second], tolerance / 100):

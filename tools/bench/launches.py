@@ -66,7 +66,7 @@ def counted(config):
 
 
 def compiled_kernels(config):
-    """Compile a layer of the real width and the head with Inductor, on the CPU, and take six steps of other sizes.
+    """Compile a layer of the real width and the head on the CPU, and take six steps of 1,800 to 2,000 tokens.
 
     Return the kernels of the layer's and the head's graphs, forward and backward, and the last step that compiled.
     """
@@ -86,9 +86,10 @@ def compiled_kernels(config):
     rng = np.random.default_rng(0)
     with inductor_config.patch(_post_fusion_custom_pass=count, force_disable_caches=True):
         for step in range(1, 7):
-            prompt, before = rng.integers(1000, size=20 * step).tolist(), len(kernels)
-            samples = [Sample([*prompt, *rng.integers(1000, size=30 + step)], 30) for _ in range(3)]
-            micro_batch(scorer, DataStream(samples, layout="tree" if step % 2 else "packed")[0])
+            before, is_tree = len(kernels), step % 2 == 1
+            prompt = rng.integers(1000, size=(1200 if is_tree else 400) + 10 * step).tolist()
+            samples = [Sample([*prompt, *rng.integers(1000, size=200 + step)], 200) for _ in range(3)]
+            micro_batch(scorer, DataStream(samples, layout="tree" if is_tree else "packed")[0])
             last = step if len(kernels) > before else last
     return dict(kernels), last
 

@@ -1,5 +1,6 @@
 """A step of SmolLM2-135M, forward and backward, as a tree and packed. Then a tree's memory, and how steps are split."""
 
+import dataclasses
 import json
 import os
 import statistics
@@ -11,6 +12,7 @@ import torch
 
 from datastream import DataStream, LogProbModel, Parallel, Sample, Samples, open_dataset
 from datastream.convert import convert_dataset
+from datastream.sample.channel import SAMPLING_IDS
 from datastream.train.modules.models import checked_device, load_model
 from tools.bench import corpus, gsm8k
 from tools.bench.processes import in_new_process, peak_growth
@@ -198,6 +200,26 @@ def making(groups):
     return f"making a step of {groups} agents' groups", f"{seconds:.2f} s and {size / 1e6:.0f} MB", f"{tokens:,} tokens"
 
 
+def speed_with_masks(scorer, data, rounds):
+    """Each response token was drawn from 8 ids on average, and from up to 64."""
+    rng, masked = np.random.default_rng(0), []
+    for sample in data[: 8 * rounds]:
+        response = sample.tokens[-sample.response_length :].tolist()
+        sizes = rng.geometric(1 / 8, len(response)).clip(max=64)
+        masks = [
+            (token + np.arange(size)) % scorer.model.config.vocab_size
+            for token, size in zip(response, sizes, strict=True)
+        ]
+        masked.append(dataclasses.replace(sample, channels={SAMPLING_IDS.name: masks}))
+    options = {"layout": "packed", "shuffle": False, "device": checked_device(None)}
+    contenders = [DataStream(rows, 8, **options).steps() for rows in (Samples(masked, [SAMPLING_IDS]), data)]
+    seconds = np.zeros(2)
+    for number in range(rounds):
+        for place in (0, 1) if number % 2 else (1, 0):
+            seconds[place] += timed_step(scorer, contenders[place], number)[0]
+    return "with sampling_ids, over without", f"{seconds[0] / seconds[1]:.3f} of the time", f"{rounds} steps of 8"
+
+
 def run(scratch, scale, rounds):
     plain, four_shot = solutions(scratch / "plain", 0), solutions(scratch / "shots", 4)
     pairs = converted(
@@ -217,6 +239,7 @@ def run(scratch, scale, rounds):
         yield speed(scorer, "the same, 4-shot", four_shot, 2, rounds)
         yield speed(scorer, "DPO pairs, 4 in a step", pairs, 4, rounds)
         yield speed(scorer, "samples that share nothing", unrelated(8 * rounds), 8, rounds)
+        yield speed_with_masks(scorer, plain, rounds)
         yield speed_of_wide(scorer, rounds)
         yield speed(scorer, "an agent, 8 rollouts of 12 turns", agent(1, max(round(8 * scale), 1)), 1, 1)
 
