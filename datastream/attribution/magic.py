@@ -124,7 +124,8 @@ class _ScoreSums:
         samples, scores = batch.sample_index.cpu()[is_target], scores.detach().cpu().double()[is_target]
         self.by_sample.index_add_(0, samples, scores)
         if self.by_token is not None:
-            self.by_token.index_add_(0, self._starts[samples] + batch.cpu_position_ids()[is_target], scores)
+            offsets = torch.from_numpy(batch.plan.token_offsets())[is_target]
+            self.by_token.index_add_(0, self._starts[samples] + offsets, scores)
 
 
 def _replay(

@@ -25,6 +25,7 @@ _ONLY_FOR_TRAINING = (
         "compile",
         "refill",
         "share_routing",
+        "fixed_shape",
         "max_sampler_gap",
     ),
 )

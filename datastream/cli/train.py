@@ -29,6 +29,9 @@ _FLAGS: list[tuple[str, str, Any, str]] = [
         int,
         "Conversations, episodes or pairs in one optimizer step, over all GPUs.  [default: 8]",
     ),
+    ("step_tokens", "--step-tokens", int, "Instead of --batch-size: the most tokens in one step, over all GPUs."),
+    ("fill", "--fill/--no-fill", bool, "Cut documents where a step ends, so that it has exactly --step-tokens."),
+    ("lanes", "--lanes", int, "Deal the shards to this many lanes, so that each GPU reads only those of its own."),
     (
         "keep_groups",
         "--keep-groups/--no-keep-groups",
@@ -48,20 +51,22 @@ _FLAGS: list[tuple[str, str, Any, str]] = [
         "The most tokens in one forward pass on one GPU. Lower it to save memory: the gradient stays the same.  "
         "[default: 2048, or the longest sample]",
     ),
+    ("fixed_shape", "--fixed-shape/--no-fixed-shape", bool, "Pad every forward pass to --max-tokens, for --compile."),
     ("max_length", "--max-length", int, "The most tokens in a sample."),
     (
         "overlong",
         "--overlong",
-        Literal["error", "truncate", "drop"],
-        "What to do with a sample over --max-length.  [default: error]",
+        Literal["error", "truncate", "drop", "split"],
+        "What to do with a sample over --max-length. split cuts a document into pieces.  [default: error]",
     ),
     (
         "mix",
         "--mix",
         list[str],
-        "With several datasets, each one's share, once for each in their order. With a queue, NAME=SHARE for each "
-        "source.  [default: by size, or by arrival]",
+        "With several datasets, each one's share, once for each in their order. For shares that change at a step: "
+        "--mix 0=9,1 --mix 500=1,1. With a queue, NAME=SHARE for each source.  [default: by size, or by arrival]",
     ),
+    ("mix_by", "--mix-by", Literal["samples", "tokens"], "What the shares of --mix count.  [default: samples]"),
     (
         "mixed_templates",
         "--mixed-templates/--no-mixed-templates",
@@ -123,9 +128,12 @@ _FLAGS: list[tuple[str, str, Any, str]] = [
     (
         "optimizer.schedule",
         "--schedule",
-        Literal["cosine", "linear", "constant"],
-        "How the learning rate decays.  [default: cosine]",
+        Literal["cosine", "linear", "constant", "wsd"],
+        "How the learning rate decays. wsd holds it, and lowers it only in the last steps.  [default: cosine]",
     ),
+    ("optimizer.min_lr", "--min-lr", float, "The learning rate that the schedule falls to.  [default: 0]"),
+    ("optimizer.decay_steps", "--decay-steps", int, "With wsd, the last steps, in which the rate falls."),
+    ("optimizer.decay_ratio", "--decay-ratio", float, "Those steps as a share of the run.  [default: 0.1]"),
     ("optimizer.warmup_steps", "--warmup-steps", int, "Steps of learning-rate warm-up.  [default: 0]"),
     ("optimizer.warmup_ratio", "--warmup-ratio", float, "The warm-up as a share of the run, such as 0.03."),
     (
@@ -263,15 +271,18 @@ _METAVARS |= {
 _LAYERS: dict[Any, Any] = {True: "all", False: (), None: None}
 
 
-def _parsed_mix(entries: list[str]) -> list[float] | dict[str, float]:
-    names, shares = [], []
+def _parsed_mix(entries: list[str]) -> list[Any] | dict[str, Any]:
+    names: list[str] = []
+    shares: list[Any] = []
     for entry in entries:
         name, _, share = entry.rpartition("=")
         names.append(name.strip())
         try:
-            shares.append(float(share))
+            shares.append([float(part) for part in share.split(",")] if name and "," in share else float(share))
         except ValueError:
-            raise ConfigError(f"--mix is {entry!r}, but it must be a number, or for a queue NAME=SHARE.") from None
+            raise ConfigError(
+                f"--mix is {entry!r}, but it must be a number, STEP=SHARE,SHARE, or for a queue NAME=SHARE."
+            ) from None
     if not any(names):
         return shares
     if not all(names) or len(set(names)) < len(names):
@@ -284,7 +295,7 @@ def takes_train_flags(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..
 
     The command gets them as its first argument, a `TrainConfig` that has a model and an out.
     """
-    about_data = "A dataset, several to mix, or the URL of `datastream serve`."
+    about_data = "Files of chats or a dataset, several to mix, or the URL of `datastream serve`."
     options = {"data": Annotated[list[str] | None, typer.Argument(metavar="DATA...", help=about_data)]}
     for key, flag, kind, about in _FLAGS:
         if key not in without:

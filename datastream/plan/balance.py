@@ -10,10 +10,14 @@ _CLOSE_ENOUGH = 400
 _MAX_SWAPS = 256
 
 
-def balance(costs: NDArray[np.int64], ranks: int) -> NDArray[np.int64]:
-    """Return each item's rank: the costliest first, each to the idlest rank, and then swaps that help the slowest."""
+def balance(costs: NDArray[np.int64], ranks: int, busy: NDArray[np.int64] | None = None) -> NDArray[np.int64]:
+    """Return each item's rank: the costliest first, each to the idlest rank, and then swaps that help the slowest.
+
+    Args:
+        busy: What each rank has to do besides.
+    """
     order = np.argsort(-costs, kind="stable")
-    heap = [(0, rank) for rank in range(ranks)]
+    heap = sorted(zip([0] * ranks if busy is None else busy.tolist(), range(ranks), strict=True))
     chosen = []
     for cost in costs[order].tolist():
         load, rank = heap[0]
@@ -33,7 +37,7 @@ def _swap_from_slowest(costs: NDArray[np.int64], owners: NDArray[np.int64], load
     """Make the swap between the slowest and the idlest rank that evens them most, if any helps."""
     slowest, idlest = loads.argmax(), loads.argmin()
     given, taken = np.flatnonzero(owners == slowest), np.flatnonzero(owners == idlest)
-    if len(taken) == 0:
+    if len(given) == 0 or len(taken) == 0:
         return False
     taken = taken[np.argsort(costs[taken], kind="stable")]
     gap = loads[slowest] - loads[idlest]

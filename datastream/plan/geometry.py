@@ -41,11 +41,14 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Geometry:
-    """The shape rules of a stream's batches. `fixed_width` is that of every padded row, if they have one."""
+    """The shape rules of a stream's batches."""
 
     layout: Layout = "padded"
     pad_multiple: int = 1
     fixed_width: int | None = None
+    """That of every padded row, if they have one."""
+    packed_width: int | None = None
+    """That of every packed row, if they have one."""
     cp_size: int = 1
     cp_layout: CpLayout = "zigzag"
 
@@ -85,7 +88,7 @@ class Geometry:
 
     def widest_slot(self, longest: int) -> int:
         """Return a bound on the positions that a sample takes in any batch, if none is longer than `longest`."""
-        return self.fixed_width or int(self.round_width(longest)) + self.width_multiple
+        return self.fixed_width or self.packed_width or int(self.round_width(longest)) + self.width_multiple
 
     def capacity(self, max_tokens: int) -> int:
         """Return the size of the largest batch, before slicing, that gives a rank at most `max_tokens`."""
@@ -93,14 +96,15 @@ class Geometry:
 
     def place(self, lengths: NDArray[np.int64]) -> Placement:
         if len(lengths) == 0:
-            width = self.fixed_width or self.width_multiple
+            width = self.fixed_width or self.packed_width or self.width_multiple
             return Placement(1, width, np.array([0, width]), np.zeros(1, np.int64))
         if self.layout == "padded":
             width = self.fixed_width or self.round_width(max(lengths.tolist()))
             return Placement(len(lengths), width, np.arange(0, len(lengths) * width + 1, width), lengths)
         bounds = np.zeros(len(lengths) + 1, np.int64)
         self.footprints(lengths).cumsum(out=bounds[1:])
-        bounds[-1] = width = self.round_width(int(bounds[-1]))  # the last sample's slot takes the row's padding
+        width = self.packed_width or self.round_width(int(bounds[-1]))
+        bounds[-1] = width  # the last sample's slot takes the row's padding
         return Placement(1, width, bounds, lengths)
 
     def cp_columns(self, placement: Placement, cp_rank: int) -> NDArray[np.int64]:

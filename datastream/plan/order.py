@@ -1,70 +1,73 @@
-"""The order of the units in each epoch, for one source or a mixture of several."""
+"""The order of one source's units: an endless row of laps, each of which has every unit once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from fractions import Fraction
-from typing import Any, Protocol
+from bisect import bisect_right
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from datastream.plan.shuffle import shuffled_in_windows
+from datastream.plan.shuffle import dealt_to_windows, shuffled_part, shuffled_ranges
+
+# Of a window that is several times larger, so many units are found at first. A run then starts sooner.
+_FIRST_PART = 1 << 18
 
 
-class Order(Protocol):
-    def size_of(self, epoch: int) -> int | None:
-        """Return the count of units in an epoch, if that can be told without ordering it."""
+class _Lap(NamedTuple):
+    windows: list[list[range]]
+    """The units of the shards that are shuffled together."""
+    starts: list[int]
+    found: dict[int, tuple[int, NDArray[np.int32]]]
+    """For each window that was read: a place in it, and its units from there on."""
 
-    def epoch(self, number: int) -> NDArray[np.int32]: ...
 
-
-@dataclass(frozen=True)
 class SourceOrder:
-    """Every unit of one source once an epoch. Shard s holds the units from `shard_starts[s]`."""
+    """Shuffles `window` shards at a time, when they are first read. It keeps two laps, at 4 bytes a unit each.
 
-    shard_starts: NDArray[np.int64]
-    window: int
-    seed: str | None
+    Threads may repeat each other's work, but store only right values. So there is no lock for a fork to inherit.
 
-    def size_of(self, epoch: int) -> int:
-        return int(self.shard_starts[-1] - self.shard_starts[0])
-
-    def epoch(self, number: int) -> NDArray[np.int32]:
-        if self.seed is None:
-            return np.arange(self.shard_starts[0], self.shard_starts[-1], dtype=np.int32)
-        return shuffled_in_windows(self.shard_starts, self.window, f"{self.seed}/{number}")
-
-
-class MixedOrder:
-    """Sources interleaved so that each keeps its share of the cost over any stretch, to within one of its units.
-
-    An epoch costs as much as all sources together. Each source runs through its own epochs at its own pace, and so
-    repeats no unit until it has used them all.
+    Args:
+        shards: The units of each shard.
+        seed: None leaves them in their order.
     """
 
-    def __init__(self, sources: Sequence[SourceOrder], weights: Sequence[float] | None, costs: NDArray[Any]) -> None:
-        self._sources, self._costs = sources, costs
-        self._totals = [int(costs[s.shard_starts[0] : s.shard_starts[-1]].sum()) for s in sources]
-        # Fractions, so that rounding neither loses nor repeats a unit at the end of an epoch.
-        shares = [Fraction(weight) for weight in weights or self._totals]
-        self._quotas = [share / sum(shares) * sum(self._totals) for share in shares]
-        self._units_cost_one = sum(self._totals) == len(costs)
+    def __init__(self, shards: list[range], window: int, seed: str | None) -> None:
+        self.shards, self._window, self._seed = shards, window, seed
+        self.size = sum(map(len, shards))
+        self._laps: dict[int, _Lap] = {}
 
-    def size_of(self, epoch: int) -> int | None:
-        if not self._units_cost_one:
-            return None
-        return sum(int((epoch + 1) * quota) - int(epoch * quota) for quota in self._quotas)
+    def take(self, first: int, count: int) -> NDArray[np.int32]:
+        """Return the units from a place in the endless row."""
+        parts = []
+        while count > 0:
+            lap, start = divmod(first, self.size)
+            parts.append(self._run_of(lap, start, count))
+            first, count = first + len(parts[-1]), count - len(parts[-1])
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.int32), *parts])
 
-    def epoch(self, number: int) -> NDArray[np.int32]:
-        units, times = [], []
-        for source, total, quota in zip(self._sources, self._totals, self._quotas, strict=True):
-            # This epoch takes the units whose cost ends in (low, high] of the source's endless sequence.
-            low, high = int(number * quota), int((number + 1) * quota)
-            for lap in range(low // total, -(-high // total)):
-                order = source.epoch(lap)
-                costs = self._costs[order]
-                ends = np.cumsum(costs, dtype=np.int64) + (lap * total - low)
-                taken = slice(*ends.searchsorted([0, high - low], "right"))
-                units.append(order[taken])
-                times.append((ends[taken] - costs[taken] / 2) / float(quota))
-        return np.concatenate(units)[np.argsort(np.concatenate(times), kind="stable")]
+    def _run_of(self, number: int, start: int, count: int) -> NDArray[np.int32]:
+        """Return from 1 to `count` units of a lap."""
+        lap = self._laps.get(number) or self._new_lap(number)
+        window = bisect_right(lap.starts, start) - 1
+        shards, start = lap.windows[window], start - lap.starts[window]
+        if self._seed is None:
+            run = shards[0][start : start + count]
+            return np.arange(run.start, run.stop, dtype=np.int32)
+        first, units = lap.found.get(window, (0, None))
+        if units is None or not first <= start < first + len(units):
+            seed, size = f"{self._seed}/{number}", lap.starts[window + 1] - lap.starts[window]
+            if units is None and size > 4 * _FIRST_PART:
+                first, units = start, shuffled_part(shards, seed, start, min(start + _FIRST_PART, size))
+            else:
+                first, units = 0, shuffled_ranges(shards, seed)
+            lap.found[window] = first, units
+        return units[start - first : start - first + count]
+
+    def _new_lap(self, number: int) -> _Lap:
+        if self._seed is None:
+            windows = [[shard] for shard in self.shards]
+        else:
+            windows = dealt_to_windows(self.shards, self._window, f"{self._seed}/{number}")
+        lap = _Lap(windows, list(accumulate((sum(map(len, shards)) for shards in windows), initial=0)), {})
+        self._laps = dict([*list(self._laps.items())[-1:], (number, lap)])
+        return lap

@@ -1,68 +1,23 @@
 """Which samples form each step."""
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from datastream.errors import ConfigError
+from datastream.plan.lanes import EVERY_LANE, LanedOrder
+from datastream.plan.mixing import MixedOrder
 from datastream.plan.options import PlanOptions
-from datastream.plan.order import MixedOrder, Order, SourceOrder
-from datastream.plan.schedule import Schedule
+from datastream.plan.order import SourceOrder
+from datastream.plan.schedule import FixedSchedule, Schedule, WalkedSchedule
 from datastream.plan.tree import Prefixes
+from datastream.plan.units import MAX_SAMPLES, Units
 
-
-class Units:
-    """Unit u holds the samples `members[starts[u] : starts[u + 1]]`. Units are in the order of their first samples.
-
-    Args:
-        kept: Which samples take part.
-        leader: For each sample, the first sample of its unit.
-        rollout: For each sample, the first sample of its rollout.
-    """
-
-    def __init__(self, kept: NDArray[np.bool_], leader: NDArray[np.int64], rollout: NDArray[np.int64]) -> None:
-        self.members = np.arange(len(kept), dtype=np.int32)
-        self.are_single_samples = np.array_equal(leader, self.members)
-        if not kept.all():
-            self.members = self.members[kept]
-        if self.are_single_samples:
-            self.starts = np.arange(len(self.members) + 1, dtype=np.int32)
-            self.leaders = self.members
-            return
-        keys = leader[self.members] << 31 | rollout[self.members]
-        if (keys[1:] < keys[:-1]).any():
-            self.members = self.members[np.argsort(keys, kind="stable")]
-        leaders = leader[self.members]
-        firsts = np.flatnonzero(np.diff(leaders, prepend=-1))
-        self.starts = np.append(firsts, len(leaders)).astype(np.int32)
-        self.leaders = leaders[firsts].astype(np.int32)
-
-    def __len__(self) -> int:
-        return len(self.starts) - 1
-
-    def totals(self, per_sample: NDArray[Any]) -> NDArray[Any]:
-        """Return the sum over each unit of a value that is given for every sample."""
-        if self.are_single_samples:
-            return per_sample if len(per_sample) == len(self) else per_sample[self.members]
-        return np.add.reduceat(per_sample[self.members], self.starts[:-1], dtype=np.int64)
-
-    def expand(self, units: NDArray[np.int32]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Return the samples of some units, and for each sample the place of its unit in `units`."""
-        places = np.arange(len(units))
-        if self.are_single_samples:
-            return self.members.take(units).astype(np.int64), places
-        # starts [0 2 3 6], units [2 0]  ->  members[3 4 5 0 1], places [0 0 0 1 1]
-        sizes = self.starts[units + 1] - self.starts[units]
-        places = np.repeat(places, sizes)
-        within = np.arange(len(places)) - (np.cumsum(sizes) - sizes)[places]
-        return self.members[self.starts[units][places] + within].astype(np.int64), places
-
-
-MAX_SAMPLES = 2**31 - 1
 Cut = Callable[[NDArray[np.int32], int], NDArray[np.int32]]
 """Maps all lengths and a limit to the lengths after truncation, if some samples must end before the limit."""
 
@@ -91,6 +46,8 @@ class Sources:
     shard_starts: Sequence[NDArray[np.int64]]
     weights: tuple[float, ...] | None = None
     by: Literal["samples", "tokens"] = "samples"
+    changes: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
+    """The weights from each later step on, in the order of the steps."""
 
 
 class OverlongCounts(NamedTuple):
@@ -111,18 +68,19 @@ class PlannedStep(NamedTuple):
     rollouts: NDArray[np.int64]
     prefixes: Prefixes | None = None
     """Only a stream of trees looks for them."""
+    starts: NDArray[np.int64] | None = None
+    """If the stream cuts documents into pieces: the token of its sample at which each piece starts."""
+    lanes: NDArray[np.int64] | None = None
 
     def take(self, chosen: NDArray[np.bool_]) -> "PlannedStep":
         columns = self.samples[chosen], self.lengths[chosen], self.units[chosen], self.rollouts[chosen]
-        return PlannedStep(self.epoch, *columns, self.prefixes and self.prefixes.among(chosen))
+        starts, lanes = (None if column is None else column[chosen] for column in (self.starts, self.lanes))
+        return PlannedStep(self.epoch, *columns, self.prefixes and self.prefixes.among(chosen), starts, lanes)
 
     def alone(self) -> "PlannedStep":
         """Return these samples as a step of their own, in data that has no others."""
         units, rollouts = (np.unique(owners, return_inverse=True)[1] for owners in (self.units, self.rollouts))
-        return PlannedStep(self.epoch, np.arange(len(self.samples)), self.lengths, units, rollouts)
-
-
-Step = PlannedStep
+        return PlannedStep(self.epoch, np.arange(len(self.samples)), self.lengths, units, rollouts, starts=self.starts)
 
 
 class Planner:
@@ -144,27 +102,41 @@ class Planner:
     ) -> None:
         if len(index.length) > MAX_SAMPLES:
             raise ConfigError(f"the data has {len(index.length)} samples, but a stream takes at most {MAX_SAMPLES}.")
-        self.index, self.options, self._sources = index, options, sources
+        self.index, self.options, self.sources = index, options, sources
         longest = int(index.length.max(initial=1))
         self.max_length = options.max_length or longest
-        self.longest = min(longest, self.max_length)
+        self.longest = min(longest, self.max_length, options.step_tokens or longest)
+        """No sample of a step has more tokens."""
         self._units_are_rollouts = leader is None and not options.keep_groups
         if leader is None:
             leader = index.group if options.keep_groups else index.rollout
         kept, self.overlong = self._apply_max_length(leader, drops_rollouts)
         self._cut_lengths = self._checked_cut(cut) if cut and self.overlong.truncated else None
         self.units = Units(kept, leader, index.rollout)
-        self.schedule = Schedule(self._order(), options, self._checked_unit_tokens())
+        if options.overlong == "split" and len(self.overlong_samples):
+            self._check_are_documents(index.length > self.max_length, "overlong='split'", "Raise max_length")
+            self.units.split(index.length, self.max_length)
+        if options.fill:
+            self._check_are_documents(kept, "fill", "Leave fill off")
+        self.makes_pieces = options.fill or self.units.offsets is not None
+        self._unit_tokens = self._checked_unit_tokens()
+        self.orders = self._orders()
+        self._shard_lanes = self._lanes_of_shards()
+        self.schedule: Schedule
+        if len(self.orders) == 1 and options.batch_size:
+            self.schedule = FixedSchedule(self.orders[0], options)
+        else:
+            self.schedule = WalkedSchedule(self._mixed(self.orders), options, self._unit_tokens)
 
     def in_pass(self, number: int) -> "Planner":
         """Return the plan of a later pass over shuffled data. It has as many steps, in an order of its own."""
-        later, salt = copy.copy(self), f"/pass {number}"
-        if self.schedule.has_fixed_length:
-            later.schedule = Schedule(self._order(salt), self.options, None)
+        later, salt, schedule = copy.copy(self), f"/pass {number}", self.schedule
+        if not isinstance(schedule, WalkedSchedule):
+            later.schedule = FixedSchedule(self._orders(salt)[0], self.options)
+        elif self.options.batch_size and schedule.order.counts_units:
+            later.schedule = schedule.reordered(self._mixed(self._orders(salt)))
         else:  # other neighbours would give another count of steps, and a framework asks for that only once
-            shards = max(len(starts) - 1 for starts in self._sources.shard_starts)
-            windows = -(-shards // self.options.shuffle_window)
-            later.schedule = self.schedule.with_shuffled_steps(f"{self.options.seed}{salt}", windows)
+            later.schedule = schedule.with_shuffled_steps(f"{self.options.seed}{salt}")
         return later
 
     def _apply_max_length(
@@ -172,21 +144,25 @@ class Planner:
     ) -> tuple[NDArray[np.bool_], OverlongCounts]:
         index, limit = self.index, self.max_length
         kept = index.length <= limit
-        overlong = np.flatnonzero(~kept)
-        self.overlong_samples = len(overlong)
+        self.overlong_samples = overlong = np.flatnonzero(~kept)
+        self.dropped_with_them = overlong[:0]
+        """The samples that fit, but are dropped with an overlong one."""
         if len(overlong) == 0:
             return kept, OverlongCounts(0, 0, 0)
         if self.options.overlong == "error":
             raise ConfigError(
                 f"sample {overlong[0]} has {index.length[overlong[0]]} tokens, but max_length is {limit} "
                 f"({len(overlong)} of {len(kept)} samples are longer). "
-                f"Raise it to {index.length.max()}, or set overlong to 'truncate' or 'drop'."
+                f"Raise it to {index.length.max()}, or set overlong to 'truncate', 'drop' or, for documents, 'split'."
             )
+        if self.options.overlong == "split":
+            return np.ones_like(kept), OverlongCounts(0, 0, 0)
         if self.options.overlong == "truncate":
             emptied = (index.targets[overlong] > 0) & (index.first_target[overlong] >= limit)
             return np.ones_like(kept), OverlongCounts(0, len(overlong), int(emptied.sum()))
         if self.options.keep_groups or drops_rollouts:  # a reward is for the whole of an answer, or of a pair
-            kept = ~np.isin(leader, leader[overlong])
+            is_dropped = np.isin(leader, leader[overlong])
+            self.dropped_with_them, kept = np.flatnonzero(is_dropped & kept), ~is_dropped
         if not kept.any():
             raise ConfigError(f"max_length is {limit}, which drops all {len(kept)} samples. Raise it.")
         return kept, OverlongCounts(int((~kept).sum()), 0, 0)
@@ -200,54 +176,112 @@ class Planner:
             )
         return lengths
 
-    def lengths(self) -> NDArray[np.int32]:
-        """Return every sample's length after truncation."""
-        if self._cut_lengths is not None:
-            return self._cut_lengths
-        return np.minimum(self.index.length, self.max_length) if self.overlong.truncated else self.index.length
+    def _check_are_documents(self, is_cut: NDArray[np.bool_], cause: str, remedy: str) -> None:
+        """Refuse to cut what a piece would be trained out of context in: an answer, or a part of a rollout."""
+        index, units = self.index, self.units
+        is_wrong = is_cut & (index.targets != index.length - 1)
+        if is_wrong.any():
+            sample = is_wrong.argmax()
+            raise ConfigError(
+                f"{cause} cuts documents, in which every token after the first is trained. But sample {sample} trains "
+                f"{index.targets[sample]} of its {index.length[sample]} tokens, as a chat does, and a piece of it "
+                f"would lack its prompt. {remedy}."
+            )
+        if units.are_single_samples:
+            return
+        sizes = np.diff(units.starts)
+        shared = units.members[(sizes > 1).repeat(sizes)]
+        if is_cut[shared].any():
+            raise ConfigError(
+                f"{cause} cuts documents, but sample {shared[is_cut[shared].argmax()]} has to stay in one step with "
+                f"the rest of its {self.options.unit_name}. {remedy}."
+            )
 
-    def _checked_unit_tokens(self) -> NDArray[np.int64] | None:
+    def member_lengths(self) -> NDArray[np.int32]:
+        """Return the length of each of `units.members`, after truncation or splitting."""
+        lengths = self.units.of_members(self.index.length if self._cut_lengths is None else self._cut_lengths)
+        if self.units.offsets is not None:
+            lengths = lengths - self.units.offsets
+        return np.minimum(lengths, self.max_length) if len(self.overlong_samples) else lengths
+
+    def _checked_unit_tokens(self) -> NDArray[Any] | None:
         budget = self.options.step_tokens
         if budget is None:
             return None
-        tokens = self.units.totals(self.lengths())
-        if tokens.max(initial=0) > budget:
+        tokens = self.units.totals(self.member_lengths())
+        largest = tokens.max(initial=0)
+        if largest > budget and not self.options.fill:
             raise ConfigError(
-                f"the {self.options.unit_name} of sample {self.units.leaders[tokens.argmax()]} has {tokens.max()} "
+                f"the {self.options.unit_name} of sample {self.units.leaders[tokens.argmax()]} has {largest} "
                 f"tokens and must stay in one step, but step_tokens is {budget}. Raise it, or lower max_length."
             )
-        return tokens
+        narrow = np.min_scalar_type(largest)  # they are read in shuffled order, which is faster from a smaller table
+        return tokens.astype(narrow) if narrow.itemsize < tokens.itemsize else tokens
 
-    def _order(self, salt: str = "") -> Order:
-        options, sources, orders = self.options, self._sources, []
-        for number, starts in enumerate(sources.shard_starts):
+    def _orders(self, salt: str = "") -> list[SourceOrder]:
+        options, orders = self.options, list[SourceOrder]()
+        for number, starts in enumerate(self.sources.shard_starts):
             seed = f"{options.seed}/{number}{salt}" if options.shuffle else None
-            orders.append(
-                SourceOrder(self.units.leaders.searchsorted(starts.astype(np.int32)), options.shuffle_window, seed)
-            )
+            bounds = self.units.leaders.searchsorted(starts.astype(np.int32)).tolist()
+            shards = [range(start, stop) for start, stop in pairwise(bounds)]
+            if 1 < (options.lanes or 1) <= sum(map(bool, shards)):
+                orders.append(LanedOrder(shards, options.shuffle_window, seed, options.lanes or 1, self._unit_tokens))
+            else:
+                orders.append(SourceOrder(shards, options.shuffle_window, seed))
+        return orders
+
+    def _mixed(self, orders: list[SourceOrder]) -> MixedOrder:
+        sources, sizes = self.sources, [order.size for order in orders]
         if len(orders) == 1:
-            return orders[0]
-        sizes = [order.size_of(0) for order in orders]
+            return MixedOrder(orders, None, {}, None)
         if 0 in sizes:
             raise ConfigError(
                 f"source {sizes.index(0)} of the mixture is empty, or max_length drops all of its samples. "
                 "Remove it, or raise max_length."
             )
-        costs = self.units.totals(self.lengths()) if sources.by == "tokens" else np.diff(self.units.starts)
-        return MixedOrder(orders, sources.weights, costs)
+        costs = None
+        if sources.by == "tokens":
+            costs = self.units.totals(self.member_lengths()) if self._unit_tokens is None else self._unit_tokens
+        elif len(self.units) < len(self.units.members):
+            costs = np.diff(self.units.starts)
+        return MixedOrder(orders, sources.weights, sources.changes, costs)
+
+    def _lanes_of_shards(self) -> tuple[NDArray[np.int64], NDArray[np.int64]] | None:
+        """Return the first unit and the lane of each shard, if some source is dealt to lanes."""
+        if not any(isinstance(order, LanedOrder) for order in self.orders):
+            return None
+        lanes = [o.lane_of_shard if isinstance(o, LanedOrder) else [EVERY_LANE] * len(o.shards) for o in self.orders]
+        return np.array([shard.start for order in self.orders for shard in order.shards]), np.concatenate(lanes)
+
+    def lanes_of(self, units: NDArray[np.int32]) -> NDArray[np.int64] | None:
+        if self._shard_lanes is None:
+            return None
+        starts, lanes = self._shard_lanes
+        return lanes.take(starts.searchsorted(units, "right") - 1)
 
     def step(self, number: int) -> PlannedStep:
-        epoch, units = self.schedule.units(number)
-        samples, places = self.units.expand(units)
+        epoch, units, first_from, last_until = self.schedule.step(number)
+        members, places = self.units.expand(units)
+        samples = self.units.members.take(members).astype(np.int64)
         rollouts = places
         if not self._units_are_rollouts:
             # By change, not by id: a mixture may bring one rollout twice into a step.
             changes = (np.diff(places) != 0) | (np.diff(self.index.rollout[samples]) != 0)
             rollouts = np.concatenate([[0], np.cumsum(changes)])
-        lengths = self.index.length if self._cut_lengths is None else self._cut_lengths
-        return PlannedStep(
-            epoch, samples, np.minimum(lengths.take(samples), self.max_length, dtype=np.int64), places, rollouts
-        )
+        lengths = (self.index.length if self._cut_lengths is None else self._cut_lengths).take(samples)
+        lanes = None if self._shard_lanes is None else self.lanes_of(units.take(places))
+        if not self.makes_pieces:
+            lengths = np.minimum(lengths, self.max_length, dtype=np.int64)
+            return PlannedStep(epoch, samples, lengths, places, rollouts, lanes=lanes)
+        starts = np.zeros_like(samples)
+        if self.units.offsets is not None:
+            starts += self.units.offsets.take(members)
+        lengths = np.minimum(lengths - starts, self.max_length)
+        if last_until is not None:
+            lengths[-1] = last_until
+        starts[0] += first_from
+        lengths[0] -= first_from
+        return PlannedStep(epoch, samples, lengths, places, rollouts, starts=starts, lanes=lanes)
 
     def filtered(self, step: PlannedStep, whole_rollouts: bool = False) -> PlannedStep:
         """Return the part of a step that passes the zero-advantage filter."""

@@ -1,137 +1,283 @@
 """Cutting epochs into steps."""
 
 import copy
-from bisect import bisect_right
-from collections.abc import Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right, insort
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from datastream.errors import ConfigError
+from datastream.plan.mixing import Cursor, MixedOrder
 from datastream.plan.options import PlanOptions
-from datastream.plan.order import Order, SourceOrder
-from datastream.plan.shuffle import shuffled_in_windows
+from datastream.plan.order import SourceOrder
+from datastream.plan.shuffle import shuffled
 
-_BLOCK = 1 << 16  # keeps running totals in the processor's cache
+# A stretch has about the larger of these. The order of a later pass, and so a state saved in one, depends on them.
+_STRETCH_UNITS, _STRETCH_STEPS = 1 << 16, 32
 
 
-class Schedule:
-    """Maps a step's number to its epoch and its units. It keeps one epoch's order in memory, 4 bytes a unit.
+class StepUnits(NamedTuple):
+    """With `fill`, a step may share its first unit with earlier steps, and its last with later ones."""
 
-    Where only its order tells how many steps an epoch has, finding a step orders the epochs before it, once.
-    Threads may repeat each other's work, but store only equal values. So there is no lock for a fork to inherit.
-    """
+    epoch: int
+    units: NDArray[np.int32]
+    first_from: int = 0
+    """The token of the first unit at which the step starts."""
+    last_until: int | None = None
+    """The token of the last unit before which the step ends, if that is cut."""
 
-    def __init__(self, order: Order, options: PlanOptions, unit_tokens: NDArray[Any] | None) -> None:
-        if unit_tokens is not None:  # they are read in shuffled order, which is faster from a smaller table
-            narrow = np.min_scalar_type(unit_tokens.max(initial=0))
-            unit_tokens = unit_tokens.astype(narrow) if narrow.itemsize < unit_tokens.itemsize else unit_tokens
-        self._order, self._options, self._unit_tokens = order, options, unit_tokens
-        self._epoch_starts = [0]
-        self._cached: tuple[int, NDArray[np.int32], Sequence[int]] | None = None
-        self._step_shuffle: tuple[str, int] | None = None
-        self._steps_in_each_epoch = None
-        if isinstance(order, SourceOrder) and unit_tokens is None:
-            self._steps_in_each_epoch = self._steps_in(0)
 
-    @property
-    def has_fixed_length(self) -> bool:
-        """Whether an epoch has as many steps in any order."""
-        return self._unit_tokens is None and self._order.size_of(0) is not None
+class Schedule(ABC):
+    """Maps a step's number to its units."""
 
-    def with_shuffled_steps(self, seed: str, windows: int) -> "Schedule":
-        """Return the same steps in another order. Each stays in its window, which so needs no other shards."""
-        shuffled = copy.copy(self)
-        shuffled._step_shuffle, shuffled._cached = (seed, windows), None
-        return shuffled
+    @abstractmethod
+    def steps_before(self, epoch: int) -> int: ...
+
+    @abstractmethod
+    def step(self, number: int) -> StepUnits: ...
+
+    @abstractmethod
+    def upcoming(self, step: int, last_step: int, count: int) -> NDArray[np.int32]:
+        """Return the units of a step and about `count` that follow it, in a run that ends with `last_step`."""
+
+
+class FixedSchedule(Schedule):
+    """Steps of `batch_size` units from one source, whose places are plain arithmetic."""
+
+    def __init__(self, order: SourceOrder, options: PlanOptions) -> None:
+        assert options.batch_size is not None
+        self._order, self._size = order, int(options.batch_size)
+        self._steps = order.size // self._size if options.drop_last else -(-order.size // self._size)
+        if order.size and not self._steps:
+            raise _no_step(order.size, options)
 
     def steps_before(self, epoch: int) -> int:
-        if self._steps_in_each_epoch is not None:
-            return epoch * self._steps_in_each_epoch
-        starts = self._epoch_starts
-        while (known := len(starts)) <= epoch:
-            # Not an append: another thread may have put the same value in this place meanwhile.
-            starts[known : known + 1] = [starts[known - 1] + self._steps_in(known - 1)]
-        return starts[epoch]
+        return epoch * self._steps
 
-    def _steps_in(self, epoch: int) -> int:
-        size = self._order.size_of(epoch) if self._unit_tokens is None else None
-        if size is not None:
-            return self._count(self._cuts_by_count(size), size)
-        units, cuts = self._epoch(epoch)
-        return self._count(cuts, len(units))
+    def _span(self, number: int) -> tuple[int, int, int]:
+        """Return a step's epoch, its place in the source's order, and its count of units."""
+        epoch, place = divmod(number, self._steps)
+        start = place * self._size
+        return epoch, epoch * self._order.size + start, min(self._size, self._order.size - start)
 
-    def units(self, step: int) -> tuple[int, NDArray[np.int32]]:
-        epoch, place = self._find(step)
-        units, cuts = self._epoch(epoch)
-        return epoch, units[cuts[place] : cuts[place + 1]]
+    def step(self, number: int) -> StepUnits:
+        epoch, first, count = self._span(number)
+        return StepUnits(epoch, self._order.take(first, count))
 
     def upcoming(self, step: int, last_step: int, count: int) -> NDArray[np.int32]:
-        """Return the units of a step and up to `count` that follow it, in a run that ends with `last_step`."""
-        epoch, place = self._find(step)
-        units, cuts = self._epoch(epoch)
-        end, wanted = place + last_step - step + 1, cuts[place + 1] + count
-        ahead = units[cuts[place] : min(wanted, cuts[min(end, len(cuts) - 1)])]
-        if end >= len(cuts) and wanted > len(units):
-            return np.concatenate([ahead, self._order.epoch(epoch + 1)[: wanted - len(units)]])
-        return ahead
+        (_, first, own), (_, last, last_count) = self._span(step), self._span(last_step)
+        return self._order.take(first, min(own + count, last + last_count - first))
 
-    def _find(self, step: int) -> tuple[int, int]:
-        """Return a step's epoch, and its place there."""
-        if self._steps_in_each_epoch is not None:
-            epoch = step // self._steps_in_each_epoch
-        else:
-            while self._epoch_starts[-1] <= step:
-                self.steps_before(len(self._epoch_starts))
-            epoch = bisect_right(self._epoch_starts, step) - 1
-        return epoch, step - self.steps_before(epoch)
 
-    def _epoch(self, number: int) -> tuple[NDArray[np.int32], Sequence[int]]:
-        cached = self._cached
-        if cached is None or cached[0] != number:
-            units = self._order.epoch(number)
-            by_tokens = self._unit_tokens
-            cuts = self._cuts_by_count(len(units)) if by_tokens is None else self._cuts_by_tokens(by_tokens, units)
-            if self._step_shuffle and len(cuts) > 2:
-                seed, windows = self._step_shuffle
-                units, cuts = _shuffle_steps(units, cuts, f"{seed}/{number}", windows)
-            cached = self._cached = number, units, cuts
-        return cached[1:]
+class Landmark(NamedTuple):
+    """The start of a step, from which the later ones can be found without the earlier ones."""
 
-    def _cuts_by_count(self, count: int) -> Sequence[int]:
+    step: int
+    cursor: Cursor
+    epoch_step: int = 0
+    """The first step of the cursor's epoch."""
+    cut_unit: int = 0
+    given: int = 0
+    """How many tokens of `cut_unit` the steps before have, or 0 if they have cut no unit."""
+
+
+class _Stretch(NamedTuple):
+    """Some steps of one epoch and one phase. Step i starts in `units[cuts[i]]`, of which `given[i]` tokens are used."""
+
+    start: Landmark
+    stop: Landmark
+    units: NDArray[np.int32]
+    cuts: list[int]
+    given: list[int]
+    places: list[int] | None = None
+    """The order of the steps, in a pass that shuffles them."""
+
+    def step(self, number: int) -> StepUnits:
+        place = number - self.start.step
+        if self.places is not None:
+            place = self.places[place]
+        before, until = self.given[place : place + 2]
+        units = self.units[self.cuts[place] : self.cuts[place + 1] + (until > 0)]
+        # The last token of the piece before comes again, since the first of this one is predicted from it.
+        return StepUnits(self.start.cursor.epoch, units, max(before - 1, 0), until or None)
+
+
+class WalkedSchedule(Schedule):
+    """Steps whose start depends on all before them: those of `step_tokens`, and those of a mixture.
+
+    It walks through the order a stretch at a time, and remembers where each stretch starts. Threads may repeat each
+    other's work, but store only right values. So there is no lock for a fork to inherit.
+    """
+
+    def __init__(self, order: MixedOrder, options: PlanOptions, unit_tokens: NDArray[Any] | None) -> None:
+        self.order, self._options, self._unit_tokens = order, options, unit_tokens
+        step_units = options.batch_size or 0
+        if options.step_tokens and unit_tokens is not None and len(unit_tokens):
+            step_units = int(options.step_tokens) * len(unit_tokens) // int(unit_tokens.sum(dtype=np.int64))
+        self._stretch_units = max(_STRETCH_UNITS, _STRETCH_STEPS * int(step_units))
+        self._landmarks = [Landmark(0, order.start)]
+        self._stops: dict[Landmark, Landmark] = {}
+        self._epoch_starts = {0: 0}
+        self._current: _Stretch | None = None
+        self._step_seed: str | None = None
+
+    def reordered(self, order: MixedOrder) -> "WalkedSchedule":
+        """Return the schedule of sources that are shuffled anew. Only for steps of `batch_size` that `counts_units`."""
+        later = copy.copy(self)
+        later.order, later._current = order, None
+        return later
+
+    def with_shuffled_steps(self, seed: str) -> "WalkedSchedule":
+        """Return the same steps in another order. Each stays in its stretch, and so with its shards and its shares."""
+        later = copy.copy(self)
+        later._step_seed, later._current = seed, None
+        later._landmarks, later._stops = self._landmarks[:1], {}  # one from a state may lie in the middle of a stretch
+        return later
+
+    def landmark(self, step: int) -> Landmark:
+        """Return the last landmark up to a step that holds whatever the shares are from that step on."""
+        if step <= 0:
+            return self._landmarks[0]
+        start = self._start_of(step - 1)
+        stop = self._stop_of(start)
+        return stop if stop.step == step else start
+
+    def learn_landmark(self, landmark: Landmark) -> None:
+        """Take one from a saved state, so that the steps before it need no ordering."""
+        place = bisect_left(self._landmarks, landmark)
+        if self._landmarks[place : place + 1] != [landmark]:
+            insort(self._landmarks, landmark)
+
+    def learn_length(self, epochs: int, steps: int) -> None:
+        self._epoch_starts[epochs] = steps
+
+    def steps_before(self, epoch: int) -> int:
+        if epoch not in self._epoch_starts:
+            landmark = self._landmarks[bisect_left(self._landmarks, epoch, key=lambda known: known.cursor.epoch) - 1]
+            while landmark.cursor.epoch < epoch:
+                landmark = self._next_epoch(landmark) or self._stop_of(landmark)
+            self._epoch_starts[epoch] = landmark.step
+        return self._epoch_starts[epoch]
+
+    def step(self, number: int) -> StepUnits:
+        return self._stretch_with(number).step(number)
+
+    def upcoming(self, step: int, last_step: int, count: int) -> NDArray[np.int32]:
+        stretch = self._stretch_with(step)
+        parts = [stretch.step(step).units]
+        for number in range(step + 1, last_step + 1):
+            if count <= 0:
+                break
+            while number >= stretch.stop.step:
+                stretch = self._stretch_from(stretch.stop)
+            parts.append(stretch.step(number).units)
+            count -= len(parts[-1])
+        return np.concatenate(parts)
+
+    def _stretch_with(self, step: int) -> _Stretch:
+        stretch = self._current
+        if stretch is not None and stretch.start.step <= step < stretch.stop.step:
+            return stretch
+        start = self._start_of(step)
+        stretch = self._current
+        if stretch is None or stretch.start != start:
+            stretch = self._current = self._stretch_from(start)
+        return stretch
+
+    def _start_of(self, step: int) -> Landmark:
+        """Return the start of the stretch that has a step."""
+        landmark = self._landmarks[bisect_right(self._landmarks, step, key=lambda known: known.step) - 1]
+        while True:
+            later = self._next_epoch(landmark)
+            if later is None or later.step > step:
+                later = self._stop_of(landmark)
+            if later.step > step:
+                return landmark
+            landmark = later
+
+    def _stop_of(self, start: Landmark) -> Landmark:
+        if start not in self._stops:
+            self._current = self._stretch_from(start)
+        return self._stops[start]
+
+    def _next_epoch(self, landmark: Landmark) -> Landmark | None:
+        """Return the start of the next epoch, if counting tells it."""
         size = self._options.batch_size
-        assert size is not None
-        return range(0, count + (1 if self._options.drop_last else size), size)
+        if size is None or not self.order.counts_units:
+            return None
+        end = self.order.at_end_of_epoch(landmark.cursor)
+        steps, rest = divmod(sum(end.counts) - sum(landmark.cursor.counts), int(size))
+        stop = landmark.step + steps + (rest > 0 and not self._options.drop_last)
+        if stop == landmark.step or stop >= self.order.next_change(end):
+            return None
+        later = Landmark(stop, end._replace(epoch=end.epoch + 1), stop)
+        self.learn_landmark(later)
+        return later
 
-    def _cuts_by_tokens(self, unit_tokens: NDArray[Any], units: NDArray[np.int32]) -> Sequence[int]:
-        assert self._options.step_tokens is not None
-        budget = int(self._options.step_tokens)
-        # `limit` is the total at which the open step is full. No step is empty, since every unit fits in one.
-        cuts, total, limit = [0], 0, budget
-        for first in range(0, len(units), _BLOCK):
-            tokens = unit_tokens.take(units[first : first + _BLOCK])
-            totals = np.append(total, tokens).cumsum().data
-            total, place = totals[-1], 0
-            while total > limit:
-                place = bisect_right(totals, limit, place) - 1
-                cuts.append(first + place)
-                limit = totals[place] + budget
-        is_dropped = self._options.drop_last and total < limit
-        return cuts if is_dropped or len(units) == 0 else [*cuts, len(units)]
+    def _stretch_from(self, start: Landmark) -> _Stretch:
+        steps_left = self.order.next_change(start.cursor) - start.step
+        if steps_left == 0:
+            stop = start._replace(cursor=self.order.in_next_phase(start.cursor))
+            stretch = _Stretch(start, stop, np.empty(0, np.int32), [0], [0])
+        else:
+            stretch = self._cut_stretch(start, steps_left)
+        self.learn_landmark(stretch.stop)
+        self._stops[start] = stretch.stop
+        if self._step_seed is None:
+            return stretch
+        places = shuffled(np.arange(len(stretch.cuts) - 1, dtype=np.int32), f"{self._step_seed}/{start.step}")
+        return stretch._replace(places=places.tolist())
 
-    def _count(self, cuts: Sequence[int], units: int) -> int:
-        if units and len(cuts) == 1:
-            raise ConfigError(
-                f"drop_last=True leaves no step, as an epoch has only {units} {self._options.unit_name}s. "
-                "Make the step smaller, or keep the short step."
-            )
-        return len(cuts) - 1
+    def _cut_stretch(self, start: Landmark, most_steps: float) -> _Stretch:
+        carried = np.array([start.cut_unit] if start.given else [], np.int32)
+        wanted = self._stretch_units
+        while True:
+            units, ends_epoch = self.order.ahead(start.cursor, wanted)
+            units = np.concatenate([carried, units])
+            cuts, given, is_rest_full = self._cuts(units, start.given)
+            if ends_epoch or len(cuts) > 1:
+                break
+            wanted *= 2
+        if ends_epoch and len(units) and (is_rest_full or not self._options.drop_last):
+            cuts, given = [*cuts, len(units)], [*given, 0]
+        steps = int(min(len(cuts) - 1, most_steps))
+        step, used, kept = start.step + steps, cuts[steps], given[steps]
+        if steps == 0:  # what `drop_last` leaves out is a stretch of its own, as new shares would make a step of it
+            if len(units) and step == start.epoch_step:
+                raise _no_step(len(units), self._options)
+            used, kept = len(units), 0
+        cursor = self.order.after(start.cursor, units[len(carried) : used + (kept > 0)])
+        if ends_epoch and used == len(units):
+            stop = Landmark(step, cursor._replace(epoch=cursor.epoch + 1), step)
+        else:
+            stop = Landmark(step, cursor, start.epoch_step, int(units[used]) if kept else 0, kept)
+        return _Stretch(start, stop, units, cuts[: steps + 1], given[: steps + 1])
+
+    def _cuts(self, units: NDArray[np.int32], first_given: int) -> tuple[list[int], list[int], bool]:
+        """Return the unit at which each step starts, its tokens that are used by then, and whether the last is full."""
+        if self._unit_tokens is None:
+            size = int(self._options.batch_size or 0)
+            cuts = list(range(0, max(len(units), 1), size))
+            return cuts, [0] * len(cuts), len(units) - cuts[-1] == size
+        # tokens [3 6 2], 4 a step, with fill:  cuts [0 1 1 2], given [0 1 4 1]  ->  [3 1] [4] [3 1] [2]
+        budget, fills = int(self._options.step_tokens or 0), self._options.fill
+        totals = np.append(0, self._unit_tokens.take(units).cumsum(dtype=np.int64)).data
+        # `limit` is the total at which the open step is full. No step is empty: a unit fits in one, or can be cut.
+        cuts, given, total = [0], [first_given], totals[-1]
+        limit, place = max(first_given - 1, 0) + budget, 0
+        while total > limit:
+            place = bisect_right(totals, limit, place) - 1
+            used = limit - totals[place] if fills else 0
+            cuts.append(place)
+            given.append(used)
+            limit = totals[place] + budget + (used and used - 1)
+        return cuts, given, total == limit
 
 
-def _shuffle_steps(
-    units: NDArray[np.int32], cuts: Sequence[int], seed: str, windows: int
-) -> tuple[NDArray[np.int32], Sequence[int]]:
-    window_starts = np.linspace(0, len(cuts) - 1, windows + 1).astype(np.int64)
-    steps = [units[cuts[step] : cuts[step + 1]] for step in shuffled_in_windows(window_starts, 1, seed).tolist()]
-    return np.concatenate(steps), np.cumsum([0, *map(len, steps)]).tolist()
+def _no_step(units: int, options: PlanOptions) -> ConfigError:
+    return ConfigError(
+        f"drop_last=True leaves no step, as an epoch has only {units} {options.unit_name}s. "
+        "Make the step smaller, or keep the short step."
+    )

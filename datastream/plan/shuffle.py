@@ -1,6 +1,7 @@
 """Shuffling that gives the same order on every platform and NumPy version, which `np.random` does not promise."""
 
 import hashlib
+import math
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
@@ -8,35 +9,62 @@ import numpy as np
 from numpy.typing import NDArray
 
 _BLOCK = 1 << 18  # keeps temporaries in the processor's cache
+_SCAN_BLOCK = 1 << 15
 _ITEM_BITS = np.uint64((1 << 31) - 1)
 _ROW = 256  # NumPy sorts so many keys with a network, at 2 ns each. Its quicksort takes 10 to 80, by processor.
 _THREADS = 2
+_MARGIN = 4  # times the root of the count: a hash tells its place to within that, but for 1 time in 10**14
 
 
 def shuffled(items: NDArray[np.int32], seed: str) -> NDArray[np.int32]:
     """Return distinct, non-negative integers sorted by a seeded hash of each."""
-    _shuffle(items := items.astype(np.int32), seed)
+    items = items.astype(np.int32)
+    _shuffle(items, seed)
     return items
 
 
-def shuffled_in_windows(shard_starts: NDArray[np.int64], window: int, seed: str) -> NDArray[np.int32]:
-    """Return the items of all shards in an order that needs at most `window` shards at a time."""
-    # 5 shards, window 3:  shard order [3 0 4 | 1 2]  ->  the items of 3, 0 and 4 mixed, then those of 1 and 2
-    count = len(shard_starts) - 1
-    shard_order = shuffled(np.arange(count, dtype=np.int32), f"{seed}/shards")
-    order, stop = np.empty(shard_starts[-1] - shard_starts[0], np.int32), 0
-    for shards in np.array_split(shard_order, -(-count // window)) if count else ():
-        start = stop
-        for shard in shards:
-            items = np.arange(shard_starts[shard], shard_starts[shard + 1], dtype=np.int32)
-            order[stop : stop + len(items)], stop = items, stop + len(items)
-        _shuffle(order[start:stop], seed)
-    return order
+def dealt_to_windows(shards: list[range], window: int, seed: str) -> list[list[range]]:
+    """Return shards in a random order, in about equal windows of at most `window`."""
+    # 5 shards, window 3:  [3 0 4] [1 2]
+    order = shuffled(np.arange(len(shards), dtype=np.int32), f"{seed}/shards")
+    return [[shards[shard] for shard in part.tolist()] for part in np.array_split(order, -(-len(shards) // window))]
+
+
+def shuffled_ranges(ranges: list[range], seed: str) -> NDArray[np.int32]:
+    """Return `shuffled` of the items of all ranges."""
+    items, stop = np.empty(sum(map(len, ranges)), np.int32), 0
+    for part in ranges:
+        start, stop = stop, stop + len(part)
+        items[start:stop] = np.arange(part.start, part.stop, dtype=np.int32)
+    _shuffle(items, seed)
+    return items
+
+
+def shuffled_part(ranges: list[range], seed: str, start: int, stop: int) -> NDArray[np.int32]:
+    """Return `shuffled_ranges(...)[start:stop]`. It hashes every item, but sorts only those of about that part."""
+    count, salt = sum(map(len, ranges)), _salt(seed)
+    margin = _MARGIN * math.isqrt(count)
+    low = np.uint64(max((start - margin) * 2**64 // count, 0))
+    high = np.uint64(min((stop + margin) * 2**64 // count, 2**64 - 1))
+    before, found = 0, []
+    for part in ranges:
+        for first in range(part.start, part.stop, _SCAN_BLOCK):
+            keys = _keys(np.arange(first, min(first + _SCAN_BLOCK, part.stop), dtype=np.int32), salt)
+            before += int(np.count_nonzero(keys < low))
+            found.append(keys[keys - low <= high - low])  # a lower key wraps around
+    keys = np.sort(np.concatenate(found))
+    if not before <= start <= stop <= before + len(keys):
+        return shuffled_ranges(ranges, seed)[start:stop]
+    return (keys[start - before : stop - before] & _ITEM_BITS).astype(np.int32)
+
+
+def _salt(seed: str) -> np.uint64:
+    return np.uint64(int.from_bytes(hashlib.sha256(seed.encode()).digest()[:8], "little"))
 
 
 def _shuffle(items: NDArray[np.int32], seed: str) -> None:
     """Sort in place. Hashes are spread evenly, so their first bits divide many items into buckets of about a block."""
-    salt = np.uint64(int.from_bytes(hashlib.sha256(seed.encode()).digest()[:8], "little"))
+    salt = _salt(seed)
     if len(items) <= _BLOCK:
         items[:] = np.sort(_keys(items, salt)) & _ITEM_BITS
         return

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from datastream.errors import ConfigError
 from datastream.plan.balance import balance
 from datastream.plan.geometry import Geometry
+from datastream.plan.lanes import assign
 from datastream.plan.planner import PlannedStep, Planner
 from datastream.plan.tree import Prefixes
 from datastream.plan.tree_split import SortedItems
@@ -38,6 +39,7 @@ class Splitter:
     max_tokens: int | None = None
     prefer_whole: Literal["rollout", "group"] | None = None
     """Keeps such a unit in one micro-batch where it can, which spares a loss that couples it a second pass."""
+    lanes: int = 1
 
     def costs(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
         return self._cost_of(self.geometry.footprints(lengths))
@@ -57,7 +59,11 @@ class Splitter:
             owners, bin_of = SortedItems(step.prefixes, lengths, item_of, self._cost_of).split(self.dp_size, capacity)
             own = np.where(owners == dp_rank, bin_of, -1)[item_of]
             return [step.take(own == number) for number in range(bin_of.max() + 1)]
-        owners = balance(np.add.reduceat(self.costs(lengths), starts), self.dp_size)
+        costs = np.add.reduceat(self.costs(lengths), starts)
+        if step.lanes is None:
+            owners = balance(costs, self.dp_size)
+        else:
+            owners = assign(costs, step.lanes[starts], self.lanes, self.dp_size)
         if self.max_tokens is None:
             return [step.take(owners[item_of] == dp_rank)]
 
@@ -108,7 +114,7 @@ class Splitter:
         units, geometry = planner.units, self.geometry
         if self.max_tokens is None or len(units) == 0:
             return
-        lengths, capacity = planner.lengths()[units.members], geometry.capacity(self.max_tokens)
+        lengths, capacity = np.minimum(planner.member_lengths(), planner.longest), geometry.capacity(self.max_tokens)
         advice = "Raise it, lower max_length, or split samples over more GPUs with context parallelism."
         longest = lengths.max(keepdims=True)
         culprit = f"sample {units.members[lengths.argmax()]}"

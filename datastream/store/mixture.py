@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from itertools import accumulate
 from numbers import Real
 from typing import Any, get_args
@@ -10,7 +11,7 @@ from typing import Any, get_args
 import numpy as np
 import pyarrow as pa
 
-from datastream.errors import ConfigError, check_choice
+from datastream.errors import ConfigError, check_choice, check_count
 from datastream.sample.channel import merge_channels
 from datastream.sample.chunk import Chunk
 from datastream.sample.ids import Numbers
@@ -29,11 +30,13 @@ from datastream.store.importing.hf import hf_samples, is_hf_dataset
 class Mixture(SampleSequence):
     """Sources that a stream interleaves by weight. As a sequence, it is their samples end to end.
 
-    An epoch is as large as all sources together. A source repeats no sample until it has used them all.
+    An epoch is as large as all sources that have had a share so far. A source repeats no sample until it has used
+    them all, however its share changes.
 
     Args:
         sources: Anything that `DataStream` takes, other than a mixture. Ids mean nothing outside their own source.
         weights: Each source's share, in any unit. By default its size, so that an epoch has every sample once.
+            A schedule gives the shares from certain steps on, as in `{0: [9, 1], 500: [1, 1]}`. There, one may be 0.
         by: Whether the shares are of `"samples"` or of `"tokens"`.
         mixed_templates: Allows sources that were converted with different chat templates.
     """
@@ -41,7 +44,7 @@ class Mixture(SampleSequence):
     def __init__(
         self,
         sources: Iterable[Any],
-        weights: Iterable[float] | None = None,
+        weights: Iterable[float] | Mapping[int, Iterable[float]] | None = None,
         *,
         by: MixBy = "samples",
         mixed_templates: bool = False,
@@ -52,7 +55,13 @@ class Mixture(SampleSequence):
         self._sources = tuple(map(as_samples, sources))
         if not self.sources or any(source.sources[0] is not source for source in self.sources):
             raise ConfigError("a mixture needs one or more sources, and none of them can be a mixture.")
-        self.weights = None if weights is None else _checked_weights(tuple(weights), len(self.sources))
+        self.changes: dict[int, tuple[float, ...]] = {}
+        """The weights from each later step on. `weights` has those of step 0."""
+        if isinstance(weights, Mapping):
+            self.changes = _checked_schedule(weights, len(self.sources))
+            self.weights = self.changes.pop(0)
+        elif weights is not None:
+            self.weights = _checked_weights(weights, len(self.sources), "weights", may_be_zero=False)
         self.by = by
         self.names = [source.location or f"source {number}" for number, source in enumerate(self.sources)]
         facts = common_facts(zip(self.names, (source.facts for source in self.sources), strict=True), mixed_templates)
@@ -75,16 +84,19 @@ class Mixture(SampleSequence):
 
     @cached_property
     def sample_index(self) -> SampleIndex:
-        parts = zip(self.sources, self._source_starts, strict=True)
-        return SampleIndex.concat([source.sample_index.starting_at(first) for source, first in parts])
+        index = SampleIndex.concat([source.sample_index for source in self.sources])
+        for source, first in zip(self.sources[1:], self._source_starts[1:], strict=True):
+            index.rollout[first : first + len(source)] += first
+            index.group[first : first + len(source)] += first
+        return index
 
     def _fingerprinted(self) -> Iterator[bytes]:
         return (source.fingerprint.encode() for source in self.sources)
 
     def with_unscoped_ids(self) -> "Mixture":
-        return Mixture(
-            [source.with_unscoped_ids() for source in self.sources], self.weights, by=self.by, mixed_templates=True
-        )
+        weights = self.weights and {0: self.weights, **self.changes}
+        sources = [source.with_unscoped_ids() for source in self.sources]
+        return Mixture(sources, weights, by=self.by, mixed_templates=True)
 
     @property
     def whole(self) -> SampleSequence:
@@ -149,13 +161,35 @@ class Mixture(SampleSequence):
             yield number, places, indices[places] - self._source_starts[number]
 
 
-def _checked_weights(weights: tuple[float, ...], count: int) -> tuple[float, ...]:
+def _checked_weights(given: Iterable[float], count: int, name: str, *, may_be_zero: bool) -> tuple[float, ...]:
+    if not isinstance(given, Iterable):
+        raise ConfigError(f"{name} is {given!r}, but it must be a list with one weight for each source.")
+    weights = tuple(given)
     if len(weights) != count:
-        raise ConfigError(f"the mixture has {count} sources, but {len(weights)} weights. Give one for each.")
+        raise ConfigError(f"the mixture has {count} sources, but {len(weights)} {name}. Give one for each.")
     for number, weight in enumerate(weights):
-        if not isinstance(weight, Real) or not 0 < weight < math.inf:
-            raise ConfigError(f"weights[{number}] is {weight!r}, but it must be a finite number above 0.")
-    return tuple(map(float, weights))
+        is_number = isinstance(weight, Real) and 0 <= weight < math.inf
+        if not is_number or (weight == 0 and not may_be_zero):
+            least = "of at least 0" if may_be_zero else "above 0"
+            raise ConfigError(f"{name}[{number}] is {weight!r}, but it must be a finite number {least}.")
+    if not any(weights):
+        raise ConfigError(f"all {name} are 0. Give some source a share.")
+    return tuple(float(weight) or 0.0 for weight in weights)
+
+
+def _checked_schedule(schedule: Mapping[int, Iterable[float]], count: int) -> dict[int, tuple[float, ...]]:
+    """Return the weights in the order of their steps, without those that leave the shares as they are."""
+    for step in schedule:
+        check_count("a step of the mixture's schedule", step, minimum=0)
+    if 0 not in schedule:
+        raise ConfigError("the mixture's schedule has no weights for step 0. Write it as {0: [9, 1], 500: [1, 1]}.")
+    checked, shares_before = {}, None
+    for step in sorted(schedule):
+        weights = _checked_weights(schedule[step], count, f"weights at step {step}", may_be_zero=True)
+        shares = [Fraction(weight) / sum(map(Fraction, weights)) for weight in weights]
+        if shares != shares_before:
+            checked[int(step)], shares_before = weights, shares
+    return checked
 
 
 def _starts(parts: Iterable[Sequence[Any]]) -> list[int]:

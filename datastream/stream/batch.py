@@ -188,6 +188,11 @@ class Batch(MutableMapping[str, Tensor]):
         return list(self.plan.placement.lengths.tolist())
 
     @property
+    def starts(self) -> list[int]:
+        """The token of its sample at which each of `indices` starts. That is 0 but in a later piece of a document."""
+        return [0] * len(self.plan.indices) if self.plan.starts is None else list(self.plan.starts.tolist())
+
+    @property
     def bounds(self) -> list[int]:
         """Where each sample starts in the whole rows laid end to end, and then where the last one's padding ends."""
         return list(self.plan.placement.bounds.tolist())

@@ -40,6 +40,8 @@ class BatchPlan(NamedTuple):
     """All ranks then hold such a batch at the same time, and together those have each of these units whole."""
     images: BatchImages | None = None
     """If the data has images, every batch has this, even one without an image."""
+    starts: NDArray[np.int64] | None = None
+    """If the stream cuts documents into pieces: the token of its sample at which each piece starts."""
 
     @property
     def counts(self) -> StepCounts:
@@ -72,6 +74,13 @@ class BatchPlan(NamedTuple):
     def position_ids(self) -> NDArray[np.int64]:
         offsets = self.placement.offsets()
         return self.sliced(np.where(offsets < self.placement.lengths[self.placement.slots()], offsets, 0))
+
+    def token_offsets(self) -> NDArray[np.int64]:
+        """Return each position's offset in its whole sample. It differs from `position_ids` in a later piece."""
+        offsets = self.placement.offsets()
+        if self.starts is not None and len(self.starts):
+            offsets += self.starts[self.placement.slots()]
+        return self.sliced(offsets)
 
     def attention_mask(self) -> NDArray[np.int64]:
         return self.sliced(np.arange(self.placement.width) < self.placement.lengths[:, None]).astype(np.int64)

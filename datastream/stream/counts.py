@@ -38,7 +38,7 @@ class StepCounts(NamedTuple):
     rollout_groups: NDArray[np.int64] | None
     """The group of each, if the stream keeps groups."""
     truncated: NDArray[np.int64]
-    """The samples that `max_length` cuts."""
+    """The samples that the step has only a part of."""
 
 
 class LazyCounts:
@@ -79,13 +79,16 @@ class LazyCounts:
         return StepCounts(totals, left, by_rollout, sizes, kept_sizes, groups, truncated)
 
     def _targets(self, step: PlannedStep) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
-        """Return the count of targets in each sample, and the truncated samples. Only those have to be read."""
+        """Return the count of targets in each sample, and those that are cut. Only some of those have to be read."""
         index = self._planner.index
         targets = index.targets[step.samples]
-        if not self._planner.overlong.truncated:
+        if not self._planner.overlong.truncated and step.starts is None:
             return targets, step.samples[:0]
-        is_cut = index.length[step.samples] > step.lengths
-        targets[is_cut & (targets > 0)] = self._targets_of_cut(step.samples[is_cut & (targets > 0)])
+        whole, first = index.length[step.samples], index.first_target[step.samples]
+        is_cut, has_gaps = whole > step.lengths, targets != whole - first
+        targets[~has_gaps] = np.maximum(step.lengths - first, 0)[~has_gaps]  # a document's pieces too: there first is 1
+        if (is_cut & has_gaps).any():
+            targets[is_cut & has_gaps] = self._targets_of_cut(step.samples[is_cut & has_gaps])
         return targets, step.samples[is_cut]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -86,7 +86,9 @@ def join_plans(plans: Sequence[BatchPlan], over: Unit) -> BatchPlan:
         for name in {name for plan in plans for name in plan.records.unset}
     }
     records = BatchRecords(unset, {}, np.concatenate([plan.rewards() for plan in plans]))
+    pieces = [plan.starts for plan in plans if plan.starts is not None]
     return plans[0]._replace(
+        starts=np.concatenate(pieces) if pieces else None,
         indices=np.concatenate([plan.indices for plan in plans]),
         places=np.concatenate([plan.places for plan in plans]),
         rollouts=np.concatenate([plan.rollouts for plan in plans]),

@@ -28,8 +28,13 @@ _USE_THE_LOADER = (
 class StepSequence(Dataset[Item], ABC):
     """Item i is a pure function of i: there is no cursor, and so nothing to share between processes."""
 
-    def __init__(self, builder: Builder, numbers: range, is_slice: bool = False) -> None:
-        self._builder, self._numbers, self._is_slice = builder, numbers, is_slice
+    def __init__(self, builder: Builder, numbers: range | None, is_slice: bool = False) -> None:
+        """Without `numbers`, the steps are counted at their first use, so a loaded state can spare that work."""
+        self._builder, self._given, self._is_slice = builder, numbers, is_slice
+
+    @property
+    def _numbers(self) -> range:
+        return self._builder.numbers(self._given)
 
     @abstractmethod
     def _item(self, step: Step) -> Item: ...
@@ -43,12 +48,17 @@ class StepSequence(Dataset[Item], ABC):
         return self._builder.planner
 
     def sharing_gain(self) -> float:
-        """Return the tokens of the first steps, over the nodes of their trees. It reads those steps whole."""
+        """Return the tokens of the first steps, over the nodes of their trees.
+
+        It reads those steps whole, or with `lanes` only the first lane.
+        """
         builder, tokens, shared = self._builder, 0, 0
         for number in self._numbers[:_STEPS_TRIED]:
             step = builder.kept(builder.planned(number))
+            if step.lanes is not None:
+                step = step.take(step.lanes <= 0)
             tokens += int(step.lengths.sum())
-            shared += int(builder.source.prefixes(step.samples, step.lengths).common.sum())
+            shared += int(builder.source.prefixes(step.samples, step.lengths, step.starts).common.sum())
         return tokens / (tokens - shared) if tokens else 1.0
 
     def __len__(self) -> int:
@@ -73,7 +83,7 @@ class StepSequence(Dataset[Item], ABC):
     def __getitem__(self, index: SupportsIndex | slice) -> Item | Self:
         if isinstance(index, slice):
             view = copy.copy(self)
-            view._numbers = self._numbers[index]
+            view._given = self._numbers[index]
             view._is_slice = self._is_slice or view._numbers != self._numbers
             return view
         if not -len(self._numbers) <= operator.index(index) < len(self._numbers):
@@ -107,7 +117,7 @@ class StepSequence(Dataset[Item], ABC):
         Each pass over it after the first is shuffled anew, unless it is that of a slice, which names its steps.
         """
         workers = num_workers, prefetch_factor, multiprocessing_context
-        return Loader(self._builder, self._numbers, self._item, not self._is_slice, *workers)
+        return Loader(self._builder, self._given, self._item, not self._is_slice, *workers)
 
     def planned_as(self, state: Mapping[str, Any]) -> Self:
         """Return these steps as the run that saved a loader's state had them, or refuse the state."""

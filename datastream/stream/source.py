@@ -1,6 +1,5 @@
 """What a stream reads: samples with their index."""
 
-import hashlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from datastream.sample.images.column import PlacedImage
 from datastream.sample.prefixes import common_prefixes
 from datastream.sample.samples import SampleSequence
 from datastream.sample.targets import response_targets
+from datastream.store.mixture import Mixture
 
 
 class Rows(NamedTuple):
@@ -29,15 +29,26 @@ class Rows(NamedTuple):
     prompts: NDArray[np.int32]
     origins: NDArray[np.int32]
     """`[2, samples]`: the value of position p is at origin + p in a dense channel of all tokens, or of responses."""
+    starts: NDArray[np.int64] | None = None
+    """For pieces of documents, the token at which each starts. Positions and `prompts` then count from there."""
+
+    def from_tokens(self, starts: NDArray[np.int64]) -> "Rows":
+        """Return each sample without the tokens before its start."""
+        moved = starts.astype(np.int32)
+        return self._replace(prompts=self.prompts - moved, origins=self.origins + moved, starts=starts)
 
     def values(self, place: int, channel: Channel) -> NDArray[Any] | None:
-        """Return one sample's values, or None if it leaves the channel unset."""
+        """Return one sample's values from position 0 or from the end of its prompt, or None if it leaves them unset."""
         column = self.chunks[self.places[place]].columns.get(channel.name)
-        return None if column is None else column.row(self.rows[place])
+        values = None if column is None else column.row(self.rows[place])
+        if values is None or self.starts is None or channel.span == "response":
+            return values
+        return values[self.starts[place] :]
 
     def images(self, place: int) -> list[PlacedImage]:
         column = self.chunks[self.places[place]].images
-        return [] if column is None else column.row(self.rows[place])
+        is_later_piece = self.starts is not None and self.starts[place] > 0  # all of its tokens are trained
+        return [] if column is None or is_later_piece else column.row(self.rows[place])
 
     def count_targets(self, max_length: int) -> list[int]:
         """Return the count of targets that each sample keeps if it is cut at `max_length`, which it is longer than."""
@@ -85,8 +96,14 @@ class Source:
         places, extents = np.array(numbers).searchsorted(located), self._extents.take(indices, axis=0).T
         return Rows(chunks, places, rows, self.index.targets.take(indices), extents[2], extents[:2])
 
-    def prefixes(self, indices: NDArray[np.int64], lengths: NDArray[np.int64]) -> Prefixes:
-        """Read some samples, each up to its length, and return what they share."""
+    def prefixes(
+        self, indices: NDArray[np.int64], lengths: NDArray[np.int64], starts: NDArray[np.int64] | None = None
+    ) -> Prefixes:
+        """Read some samples, each up to its length, and return what they share. A later piece shares nothing."""
+        if starts is not None and starts.any():
+            firsts, later = np.flatnonzero(starts == 0), np.flatnonzero(starts)
+            order, common = self.prefixes(indices[firsts], lengths[firsts])
+            return Prefixes(np.append(firsts[order], later), np.append(common, np.zeros_like(later)))
         if self.samples.known_prefixes:
             whole = Prefixes(*self.samples.known_prefixes)
             places = whole.order.argsort().take(indices)
@@ -128,16 +145,11 @@ class Source:
     def fingerprint(self) -> str:
         return self.samples.fingerprint
 
-    @property
-    def mixing_fingerprint(self) -> str | None:
-        if len(self.sources.shard_starts) == 1:
-            return None
-        return hashlib.sha256(repr((self.sources.weights, self.sources.by)).encode()).hexdigest()[:16]
-
 
 def _describe_sources(samples: SampleSequence) -> Sources:
     shard_starts, first = [], 0
     for source in samples.sources:
         shard_starts.append(first + source.shard_starts)
         first += len(source)
-    return Sources(shard_starts, samples.weights, samples.by)
+    changes = samples.changes if isinstance(samples, Mixture) else {}
+    return Sources(shard_starts, samples.weights, samples.by, changes)

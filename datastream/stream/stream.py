@@ -9,6 +9,7 @@ from torch import Tensor
 
 from datastream.errors import ConfigError, DatastreamWarning, check_count
 from datastream.plan.geometry import Geometry, Layout
+from datastream.plan.lanes import LanedOrder, teams
 from datastream.plan.options import KeepGroups, Overlong, PlanOptions
 from datastream.plan.planner import OverlongCounts, Planner
 from datastream.plan.split import Splitter
@@ -26,6 +27,7 @@ from datastream.stream.step import Step
 from datastream.stream.weights import ExampleWeights
 
 DEFAULT_BATCH_SIZE = 32
+_UNEVEN_LANES = 1.25  # the slowest rank over the mean
 
 
 class DataStream(StepSequence[Batch]):
@@ -40,6 +42,9 @@ class DataStream(StepSequence[Batch]):
         step_tokens: Instead of `batch_size`: a step takes rollouts as long as it stays within this many tokens.
         max_length: The most tokens in a sample. By default, the length of the longest.
         overlong: What happens to a longer sample: `"error"`, `"truncate"`, or `"drop"` with all of its rollout.
+            `"split"` cuts a document into pieces, each of which then counts as a sample.
+        fill: Also cuts documents where a step ends, so that each step but an epoch's last has exactly `step_tokens`.
+        lanes: Deals the shards to this many lanes, so that a rank reads only those of its own.
         per_token: Makes `weights` `[len(data), max_length]`, and every padded row `max_length` wide.
         layout: `"padded"` has a row for each sample. `"packed"` has one row with all of them. `"tree"` is packed,
             and `LogProbModel` computes each prefix that samples share only once.
@@ -70,6 +75,8 @@ class DataStream(StepSequence[Batch]):
         step_tokens: int | None = None,
         max_length: int | None = None,
         overlong: Overlong = "error",
+        fill: bool = False,
+        lanes: int | None = None,
         per_token: bool = False,
         layout: Layout = "padded",
         shift: bool = False,
@@ -93,6 +100,8 @@ class DataStream(StepSequence[Batch]):
             step_tokens=step_tokens,
             max_length=max_length,
             overlong=overlong,
+            fill=fill,
+            lanes=lanes,
             shuffle=shuffle,
             seed=seed,
             shuffle_window=shuffle_window,
@@ -121,9 +130,11 @@ class DataStream(StepSequence[Batch]):
             dp_size=parallel.dp_size,
             attention_cost=attention_cost,
             keep_groups=bool(keep_groups) and keep_groups != "step",
+            lanes=lanes or 1,
         )
         is_shifted = shift or parallel.cp_size > 1
-        weights_shape = (len(source.samples), self.max_length) if per_token else (len(source.samples),)
+        widest = int(source.index.length.max()) if planner.units.offsets is not None else self.max_length
+        weights_shape = (len(source.samples), widest) if per_token else (len(source.samples),)
         builder = Builder(
             source=source,
             planner=planner,
@@ -133,12 +144,13 @@ class DataStream(StepSequence[Batch]):
             records=RecordReader(source.channels),
             pixels=pixels_for(source.samples.image_processor),
             count_filtered=count_filtered,
-            prefetcher=Prefetcher(source.samples, planner) if source.samples.is_remote else None,
+            prefetcher=Prefetcher(source.samples, planner, parallel) if source.samples.is_remote else None,
             epochs=(epochs or 1) if num_steps is None else None,
             weights=ExampleWeights(weights_shape),
             device=None if device is None else torch.device(device),
         )
-        super().__init__(builder, range(_count_steps(planner, epochs, num_steps)))
+        super().__init__(builder, _checked_steps(planner, epochs, num_steps))
+        _warn_of_lanes(planner, parallel.dp_size)
         _warn_of_missing_targets(planner)
 
     def _item(self, step: Step) -> Batch:
@@ -152,6 +164,7 @@ class DataStream(StepSequence[Batch]):
         as_trees: bool = False,
         prefer_whole: Literal["rollout", "group"] | None = None,
         on_use: bool = False,
+        fixed_shape: bool = False,
     ) -> Steps:
         """Return the same steps, each as a `Step` of micro-batches.
 
@@ -161,6 +174,7 @@ class DataStream(StepSequence[Batch]):
             prefer_whole: Keeps each such unit in one micro-batch if it fits, which spares a loss that sums over it a
                 second pass.
             on_use: Makes a step's batches only when they are used, for a loop that first adds channels to it.
+            fixed_shape: Pads every packed micro-batch to `max_tokens`, so that a compiled model sees one shape.
         """
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
@@ -168,12 +182,20 @@ class DataStream(StepSequence[Batch]):
             raise ConfigError('as_trees needs a stream with layout="packed".')
         builder = self._builder
         geometry = dataclasses.replace(builder.splitter.geometry, layout="tree" if as_trees else self.layout)
+        if fixed_shape:
+            if max_tokens is None or geometry.layout != "packed":
+                raise ConfigError('fixed_shape pads one packed row to max_tokens. Give that, and use layout="packed".')
+            geometry = dataclasses.replace(geometry, packed_width=geometry.capacity(max_tokens))
         splitter = dataclasses.replace(
             builder.splitter, geometry=geometry, max_tokens=max_tokens, prefer_whole=prefer_whole
         )
         splitter.check_fits(builder.planner, builder.source.prefixes)
         builder = dataclasses.replace(builder, splitter=splitter, builds_on_use=on_use)
-        return Steps(builder, self._numbers, self._is_slice)
+        if geometry.packed_width:
+            shift, pad_token_id = builder.collator.shift, builder.collator.pad_token_id
+            collator = Collator(builder.source.channels, geometry.packed_width, shift, pad_token_id)
+            builder = dataclasses.replace(builder, collator=collator)
+        return Steps(builder, self._given, self._is_slice)
 
     @property
     def overlong_counts(self) -> OverlongCounts:
@@ -200,16 +222,48 @@ class DataStream(StepSequence[Batch]):
             self.weights.requires_grad_(requires_grad)
 
 
-def _count_steps(planner: Planner, epochs: int | None, num_steps: int | None) -> int:
+def _checked_steps(planner: Planner, epochs: int | None, num_steps: int | None) -> range | None:
+    options = planner.options
+    if options.drop_last and len(planner.units) < (options.batch_size or options.step_tokens or 0):
+        planner.schedule.steps_before(1)  # refuses an epoch that is too short for a step
     if num_steps is None:
         check_count("epochs", 1 if epochs is None else epochs)
-        return planner.schedule.steps_before(epochs or 1)
+        return None
     if epochs is not None:
         raise ConfigError("epochs and num_steps each set the length of a stream. Give one of them.")
     check_count("num_steps", num_steps)
-    if planner.schedule.steps_before(1) == 0:
+    if len(planner.units) == 0:
         raise ConfigError(f"num_steps is {num_steps}, but the data has no sample.")
-    return num_steps
+    return range(num_steps)
+
+
+def _warn_of_lanes(planner: Planner, ranks: int) -> None:
+    """Say what is lost where lanes do not fit the shards or the ranks. The steps are right all the same."""
+    lanes = planner.options.lanes or 1
+    count, losses = teams(lanes, ranks), []
+    if count < min(lanes, ranks):
+        share = "every shard" if count == 1 else f"1/{count} of the shards"
+        losses.append(
+            f"{ranks} data-parallel ranks do not divide lanes={lanes}, so each reads {share} in place of "
+            f"1/{min(lanes, ranks)} of them. Use a multiple of {ranks} lanes."
+        )
+    for number, order in enumerate(planner.orders if lanes > 1 else ()):
+        name = "the data" if len(planner.orders) == 1 else f"source {number}"
+        advice = "Use fewer lanes, or write it with a smaller shard_bytes."
+        if not isinstance(order, LanedOrder):
+            shards = sum(map(bool, order.shards))
+            losses.append(
+                f"{name} has fewer shards ({shards}) than lanes={lanes}, so every rank reads all of it. {advice}"
+            )
+            continue
+        sizes = order.lane_sizes.reshape(count, -1).sum(axis=1)
+        if sizes.max() > _UNEVEN_LANES * sizes.mean():
+            losses.append(
+                f"the {len(order.shards)} shards of {name} fill lanes={lanes} unevenly, so the slowest rank trains "
+                f"{sizes.max() / sizes.mean():.1f} times its share of it. {advice}"
+            )
+    for loss in losses:
+        warnings.warn(loss, DatastreamWarning, stacklevel=3)
 
 
 def _warn_of_missing_targets(planner: Planner) -> None:

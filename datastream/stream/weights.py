@@ -56,5 +56,5 @@ class ExampleWeights:
         if not per_token:
             return self._values[samples]
         # A position past the last column has no target, so any weight will do there.
-        columns = np.minimum(plan.sliced(placement.offsets()) + plan.shift, self.shape[1] - 1)
+        columns = np.minimum(plan.token_offsets() + plan.shift, self.shape[1] - 1)
         return self._values[samples, torch.from_numpy(columns)]

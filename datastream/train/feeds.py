@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import msgspec
+
 from datastream.errors import ConfigError, TrainingError
 from datastream.losses.objective import Objective
 from datastream.rollout.groups import Outcomes
@@ -71,11 +73,12 @@ class DatasetFeed(Feed):
         self._config, self._objective, self._ranks = config, objective, ranks
         self._makes_advantages = updates.makes_advantages(data)
         self._remakes_steps = updates.remakes_steps(data)
-        if self._remakes_steps and (len(data.sources) > 1 or config.overlong == "truncate"):
+        cuts_samples = config.overlong in ("truncate", "split") or config.fill
+        if self._remakes_steps and (len(data.sources) > 1 or cuts_samples):
             work = "a critic" if config.critic else "computing advantages or old_log_probs, or reusing a step,"
             raise ConfigError(
                 f"{work} needs whole episodes of one dataset. "
-                "Join your datasets with `datastream select`, and do not truncate."
+                "Join your datasets with `datastream select`, and do not truncate, split or fill."
             )
         self._stream = run_stream(
             data,
@@ -103,20 +106,28 @@ class DatasetFeed(Feed):
         return len(self._loader)
 
     def prepare(self, trainer: Trainer, models: Mapping[Role, Any], tokenizer: Any) -> None:
-        if not trainer.can_share:
+        if not trainer.can_share or trainer.config.default_max_tokens:
             position = self.position()
-            self._plan(can_share=False)
+            self._config = msgspec.structs.replace(self._config, default_max_tokens=trainer.config.default_max_tokens)
+            self._plan(can_share=trainer.can_share)
             self.seek(position)
 
     def describe(self) -> Iterator[str]:
         why = "the model cannot share prefixes under this backend"
-        if self._can_share:
+        if self._config.fixed_shape:
+            why = "every micro-batch has the same shape"
+        elif self._can_share:
             why = f"the first steps have {self._steps.sharing_gain():.2f} times as many tokens packed as in a tree"
         yield f"layout: {self._steps.layout} ({why})"
+        tokens = self._config.step_tokens
+        size = f"up to {tokens:,} tokens in whole" if tokens else self._config.batch_size
         if self._makes_advantages:
-            yield f"a step: {self._config.batch_size} groups, whose advantages are computed from their rewards"
+            yield f"a step: {size} groups, whose advantages are computed from their rewards"
         elif self._steps.planner.options.keep_groups:
-            yield f"a step: {self._config.batch_size} groups"
+            yield f"a step: {size} groups"
+        for step in self._steps.planner.sources.changes:
+            if step >= len(self):
+                yield f"the mix of step {step:,} is not reached, as the run has {len(self):,} steps"
 
     def __iter__(self) -> Iterator[tuple[Step, dict[str, Any]]]:
         logs_rewards = self._ranks.is_first and (self._remakes_steps or self._objective.kind in ("policy", "own"))

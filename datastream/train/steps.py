@@ -11,6 +11,7 @@ from torch import Tensor
 from datastream.errors import ConfigError, DatastreamWarning
 from datastream.losses.objective import Objective
 from datastream.model.step import StepRunner
+from datastream.sample.channel import SAMPLING_IDS
 from datastream.sample.sample import Sample
 from datastream.sample.samples import Samples, SampleSequence
 from datastream.sample.targets import outside_images
@@ -29,7 +30,7 @@ _WORTH_SHARING = 1.05
 
 
 def stream_for(
-    data: SampleSequence, batch_size: int, config: TrainConfig, objective: Objective, **options: Any
+    data: SampleSequence, batch_size: int | None, config: TrainConfig, objective: Objective, **options: Any
 ) -> DataStream:
     """Return a stream whose steps hold whole what the objective sums over. `options` are those of `DataStream`."""
     if objective.couples == "group":
@@ -42,9 +43,11 @@ def steps_of(
 ) -> Steps:
     """Return a stream's steps in the layout that `config` asks for. All ranks choose alike, from whole steps."""
     unit = objective.couples
+    may_share = config.layout == "auto" and can_share and not config.fixed_shape
     return stream.steps(
-        config.micro_batch_tokens(stream.max_length),
-        as_trees=config.layout == "auto" and can_share and stream.sharing_gain() >= _WORTH_SHARING,
+        config.micro_batch_tokens(stream.planner.longest if stream.planner.options.fill else stream.max_length),
+        fixed_shape=config.fixed_shape and stream.layout == "packed",
+        as_trees=may_share and stream.sharing_gain() >= _WORTH_SHARING,
         prefer_whole=unit if unit == "rollout" or unit == "group" else None,
         on_use=on_use,
     )
@@ -69,11 +72,18 @@ def step_of(
 def run_stream(
     data: SampleSequence, config: TrainConfig, objective: Objective, name: str = "data", **options: Any
 ) -> DataStream:
-    """Return the stream of the run that `config` describes, and refuse one that would train nothing."""
+    """Return the stream of the run that `config` describes, and refuse one that would train nothing.
+
+    Data of another `name` is only measured, so its steps are neither filled nor dealt to lanes.
+    """
     length: dict[str, Any] = {"num_steps": config.steps, "epochs": config.epochs}
     limits: dict[str, Any] = {"max_length": config.max_length, "overlong": config.overlong}
     options = {"seed": config.seed, "keep_groups": config.keep_groups and "step", **length, **limits, **options}
     index = data.sample_index
+    if name == "data":
+        options |= {"step_tokens": config.step_tokens, "fill": config.fill, "lanes": config.lanes}
+    elif config.step_tokens:
+        options["step_tokens"] = max(config.step_tokens, config.max_length or int(index.length.max(initial=0)))
     is_trained = index.targets > 0
     if config.max_length and config.overlong == "truncate":
         is_trained &= index.first_target < config.max_length
@@ -85,7 +95,7 @@ def run_stream(
         )
     if options.get("filter_zero_advantages") and index.zero_advantages[is_trained].all():
         raise ConfigError(f"all advantages in the {name} are zero, so the loss {objective.name} would train nothing.")
-    stream = stream_for(data, config.batch_size, config, objective, **options)
+    stream = stream_for(data, None if config.step_tokens else config.batch_size, config, objective, **options)
     dropped, truncated, _ = stream.overlong_counts
     if dropped or truncated:
         fate = f"{dropped:,} samples are dropped" if dropped else f"{truncated:,} samples are truncated"
@@ -102,7 +112,9 @@ def per_response_token(
     """
     if not samples:
         return []
-    inputs = [channel for channel in samples.channels if channel.describes == "input"]
+    inputs = [
+        channel for channel in samples.channels if channel.describes == "input" or channel.name == SAMPLING_IDS.name
+    ]
     settings = samples.image_processor
     bare = [
         Sample(

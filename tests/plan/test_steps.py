@@ -96,7 +96,7 @@ def test_step_tokens_takes_samples_for_as_long_as_they_fit(lengths, budget, bloc
         if sum(lengths[i] for i in expected[-1]) + lengths[index] > budget:
             expected.append([])
         expected[-1].append(index)
-    with mock.patch.object(schedule, "_BLOCK", block):
+    with mock.patch.multiple(schedule, _STRETCH_UNITS=block, _STRETCH_STEPS=1):
         assert order(DataStream(of_lengths(lengths), step_tokens=budget)) == expected
         if full := expected[:-1] if sum(lengths[i] for i in expected[-1]) < budget else expected:
             assert order(DataStream(of_lengths(lengths), step_tokens=budget, drop_last=True)) == full

@@ -1,3 +1,5 @@
+from itertools import accumulate, pairwise
+
 from datastream import Sample
 
 
@@ -15,3 +17,9 @@ def assert_same(actual, expected):
         assert all(mine[key].dtype == other[key].dtype and mine[key].equal(other[key]) for key in mine)
         assert mine.sample_index.equal(other.sample_index)
         assert mine.token_weights("rollout_mean").equal(other.token_weights("rollout_mean"))
+
+
+def documents(count, first=0):
+    """Return documents of 1 to 23 tokens, which count up from `first` over all of them."""
+    ends = list(accumulate((1 + number * 7 % 23 for number in range(count)), initial=first))
+    return [Sample(range(start, stop), stop - start) for start, stop in pairwise(ends)]

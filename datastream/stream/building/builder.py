@@ -84,13 +84,14 @@ class Builder:
         LIVE_BUILDERS[self.key] = self
 
     def with_planner(self, planner: Planner, pass_number: int = 0) -> "Builder":
-        prefetcher = Prefetcher(self.source.samples, planner) if self.prefetcher else None
+        prefetcher = Prefetcher(self.source.samples, planner, self.parallel) if self.prefetcher else None
         return dataclasses.replace(self, planner=planner, prefetcher=prefetcher, pass_number=pass_number)
 
     def for_one_step(self, plan: PlannedStep, samples: Samples) -> "Builder":
         """Return a builder of one step, or a part of one, that takes the values of its samples from `samples`."""
         source = Source(samples)
-        options = dataclasses.replace(self.planner.options, batch_size=len(samples), step_tokens=None, drop_last=False)
+        size: dict[str, Any] = {"batch_size": len(samples), "step_tokens": None, "fill": False, "drop_last": False}
+        options = dataclasses.replace(self.planner.options, **size, lanes=None)
         planner = plan_source(source, options)
         widest = self.splitter.geometry.widest_slot(planner.longest)
         return dataclasses.replace(
@@ -114,15 +115,20 @@ class Builder:
     def settings(self) -> dict[str, Any]:
         """Return all that decides which rank gets which samples. The data is hashed once, if it is in memory."""
         stream, splitter = self.of_stream, self.splitter
+        sources = stream.source.sources
         return vars(stream.planner.options) | {
             "the data": stream.source.fingerprint,
-            "the mixture": stream.source.mixing_fingerprint,
+            "the mixture": (sources.weights, sources.changes, sources.by) if len(sources.shard_starts) > 1 else None,
             "the count of passes over the loader": self.pass_number,
             "count_filtered": self.count_filtered,
             "max_tokens": splitter.max_tokens,
             "attention_cost": splitter.attention_cost,
             **vars(splitter.geometry),
         }
+
+    def numbers(self, given: range | None) -> range:
+        """Return the steps of a stream that has `given`, or all of its `epochs`. Counting those may order them."""
+        return range(self.planner.schedule.steps_before(self.epochs or 1)) if given is None else given
 
     def planned(self, number: int) -> PlannedStep:
         return self.planner.step(number) if self.only_step is None else self.only_step.plan
@@ -181,13 +187,23 @@ class Builder:
     def _split(self, number: int, step: PlannedStep) -> _SplitStep:
         kept = self.kept(step)
         counts = self.counts_of(step, kept)
-        if self.splitter.geometry.layout == "tree":
-            kept = kept._replace(prefixes=self.source.prefixes(kept.samples, kept.lengths))
-        return _SplitStep(number, counts, self.splitter.split(kept, self.parallel.dp_rank))
+        rank = self.parallel.dp_rank
+        if self.splitter.geometry.layout != "tree":
+            return _SplitStep(number, counts, self.splitter.split(kept, rank))
+        if kept.lanes is None:
+            return _SplitStep(number, counts, self.splitter.split(self.with_prefixes(kept), rank))
+        # What other lanes share is not known without their shards, so the step is split as if it were packed.
+        return _SplitStep(number, counts, list(map(self.with_prefixes, self.splitter.split(kept, rank))))
+
+    def with_prefixes(self, step: PlannedStep) -> PlannedStep:
+        return step._replace(prefixes=self.source.prefixes(step.samples, step.lengths, step.starts))
 
     def _fill(self, steps: list[_SplitStep]) -> Iterator[list[Batch]]:
         parts, geometry = [part for step in steps for part in step.parts], self.splitter.geometry
         rows = self.source.rows(np.concatenate([part.samples for part in parts]))
+        starts = [part.starts for part in parts if part.starts is not None]
+        if starts:
+            rows = rows.from_tokens(np.concatenate(starts))
         placements = [geometry.place(part.lengths) for part in parts]
         records = self.records.read(rows, [len(part.samples) for part in parts])
         filled = zip(placements, records, self.collator.collate(rows, placements), strict=True)
@@ -230,6 +246,7 @@ class Builder:
             records=records,
             nodes=part.prefixes and Nodes.of(part.prefixes, placement, geometry),
             images=placed,
+            starts=part.starts,
         )
         tree = {} if plan.nodes is None else tree_arrays(plan, arrays, self.source.channels, self.collator.pad_token_id)
         if geometry.cp_size > 1:

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
-import msgspec
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
@@ -15,7 +14,7 @@ from datastream.errors import ConfigError, DatastreamError, check_count
 from datastream.stream.batch import Batch
 from datastream.stream.building.builder import Builder
 from datastream.stream.loading.shared_memory import Shared
-from datastream.stream.loading.state import LoaderState, as_saved
+from datastream.stream.loading.state import SavedPlace, state_of
 from datastream.stream.step import Step
 from datastream.stream.weights import ExampleWeights
 
@@ -39,7 +38,7 @@ class Loader(Generic[Item]):
     def __init__(
         self,
         builder: Builder,
-        numbers: range,
+        numbers: range | None,
         item: Callable[[Step], Item],
         reshuffles: bool,
         num_workers: int,
@@ -48,12 +47,16 @@ class Loader(Generic[Item]):
     ) -> None:
         check_count("num_workers", num_workers, minimum=0)
         check_count("prefetch_factor", prefetch_factor)
-        self._builder, self._numbers, self._item, self._reshuffles = builder, numbers, item, reshuffles
+        self._builder, self._given, self._item, self._reshuffles = builder, numbers, item, reshuffles
         self._num_workers, self._prefetch_factor, self._context = num_workers, prefetch_factor, multiprocessing_context
         self._fingerprint: str | None = None
-        """That of a loaded state, which an earlier release may have computed in another way."""
+        """That of a loaded state, if an earlier release computed it in another way."""
         self._current_loop = object()
         self._go_to(0)
+
+    @property
+    def _numbers(self) -> range:
+        return self._builder.numbers(self._given)
 
     def _go_to(self, pass_number: int, start: int = 0) -> None:
         self._pass_number, self._start, self._handed_out = pass_number, start, start
@@ -122,22 +125,22 @@ class Loader(Generic[Item]):
         """Return a small JSON object, the same on every rank. It counts the steps handed out, not those made ahead."""
         numbers = self._numbers
         step = numbers.start + self._handed_out * numbers.step
-        state = LoaderState.of(self._builder, step, numbers.step, self._fingerprint)
-        return msgspec.structs.asdict(state.in_pass(self._pass_number))
+        return state_of(self._builder, step, numbers.step, self._pass_number, self._fingerprint)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state. Ranks, workers, layout, `max_tokens` and the length of the run may all have changed."""
-        saved, pass_number = LoaderState.decode(state)
-        builder, numbers = as_saved(self._builder, self._numbers, saved, self._fingerprint)
+        saved = SavedPlace(state)
+        builder, given, fingerprint = saved.stream_for(self._builder, self._given, self._fingerprint)
+        numbers = builder.numbers(given)
         start, remainder = divmod(saved.step - numbers.start, numbers.step)
         if remainder or not 0 <= start <= len(numbers):
             raise ConfigError(
                 f"the state is at step {saved.step}, but the stream has the steps {numbers}. "
                 "Give it at least as many epochs or steps as the saved run had taken."
             )
-        self._builder, self._numbers, self._fingerprint = builder, numbers, saved.data
+        self._builder, self._given, self._fingerprint = builder, given, fingerprint
         self._current_loop = object()
-        self._go_to(pass_number, start)
+        self._go_to(saved.pass_number, start)
 
 
 class _WorkerSteps(Dataset[Shared]):

@@ -17,7 +17,12 @@ from datastream.train.config import TrainConfig
 _NOT_KEPT = ("out", "device", "cp", "old_rollouts")
 _OF_ONE_LOSS = ("clip", "beta", "reduction")  # each loss has defaults of its own
 # Each pair gives one thing in two ways, so a later source's choice replaces both.
-_ALTERNATIVES = (("steps", "epochs"), ("warmup_steps", "warmup_ratio"))
+_ALTERNATIVES = (
+    ("steps", "epochs"),
+    ("batch_size", "step_tokens"),
+    ("warmup_steps", "warmup_ratio"),
+    ("decay_steps", "decay_ratio"),
+)
 
 
 class RunRecord(msgspec.Struct):
@@ -47,6 +52,8 @@ def read_config(file: Path | None, overrides: Mapping[str, Any], resume: bool = 
         if value is not None:
             (flags.setdefault(table, {}) if table else flags)[name] = value
     settings = _overlaid(_read_toml(file), flags)
+    if "batch_size" in settings and "step_tokens" in settings:
+        raise ConfigError("batch_size and step_tokens each set the size of a step. Give one of them.")
     out = settings.get("out")
     record = RunRecord.read(Path(out).expanduser()) if resume and isinstance(out, str) else None
     if record is not None:
@@ -91,7 +98,9 @@ def _overlaid(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     merged = {key: value for key, value in earlier.items() if key not in replaced}
     for key, value in later.items():
         before = merged.get(key)
-        if isinstance(value, dict) and isinstance(before, dict):
+        if key == "mix":  # it is one value, although it may be written as a table
+            merged[key] = value
+        elif isinstance(value, dict) and isinstance(before, dict):
             merged[key] = _overlaid(before, value)
         elif before is None or not isinstance(value, dict):  # a table that is none stays, and is refused
             merged[key] = value

@@ -56,15 +56,11 @@ class QueueFeed(Feed):
             raise ConfigError("a queue has no end, and so no epochs. Give the length of the run with --steps.")
         if config.max_length is not None:
             raise ConfigError("max_length does not apply to a queue. Limit the length where rollouts are sampled.")
-        if isinstance(config.mix, tuple) or config.mix_by != "samples":
-            raise ConfigError(
-                "a queue's mix names its sources and counts rollouts, as in --mix code=0.3 --mix math=0.7."
-            )
         if config.refill and config.critic:
             raise ConfigError(
                 "with a critic, equal rewards still give advantages, so refill would waste them. Leave it out."
             )
-        self._mix = checked_mix(config.mix)
+        self._mix = checked_mix(config.queue_shares)
         self._wants_advantages = updates.makes_advantages(Samples())  # for samples that bring none
         self._url, self._config, self._updates, self._folder, self._ranks = url, config, updates, folder, ranks
         self._adapter = configured_ref(config.lora) if config.lora and config.lora.name else None

@@ -8,7 +8,7 @@ import msgspec
 
 from datastream.errors import ConfigError, DatastreamWarning
 
-_RATE = ("lr", "schedule", "warmup_steps", "warmup_ratio")
+_RATE = ("lr", "schedule", "warmup_steps", "warmup_ratio", "decay_steps", "decay_ratio", "min_lr")
 HARMLESS = frozenset(
     {
         # The rate and the length of the run.
@@ -17,9 +17,11 @@ HARMLESS = frozenset(
         *("steps", "epochs"),
         # How a step is computed, which changes its result only by rounding.
         *("precision", "activation_checkpointing", "backend", "layout", "strategy", "cp", "max_tokens", "device"),
-        *("compile", "num_workers", "loss.filter_zero_advantages"),
+        *("compile", "fixed_shape", "num_workers", "loss.filter_zero_advantages"),
         # Where things are. Their content is compared: a model's by its fingerprint, and the data's by the stream.
         *("model", "reference", "critic.model", "lora.start_from", "data", "out"),
+        # The shares of the steps to come. The stream compares those of the steps that were taken.
+        *("mix", "mix_by", "mixed_templates"),
         # What a run measures and writes, and what it does when something goes wrong.
         *("eval_data", "eval_every", "eval_on_start", "tensorboard", "wandb"),
         *("save_every", "publish_every", "keep", "save_dtype"),
