@@ -14,7 +14,7 @@ from datastream.plan.geometry import Layout
 from datastream.plan.planner import Planner
 from datastream.stream.building.builder import Builder
 from datastream.stream.loading.loader import Loader, build_step
-from datastream.stream.loading.state import LoaderState, as_saved
+from datastream.stream.loading.state import SavedPlace
 from datastream.stream.step import Step
 
 Item = TypeVar("Item")
@@ -122,7 +122,7 @@ class StepSequence(Dataset[Item], ABC):
     def planned_as(self, state: Mapping[str, Any]) -> Self:
         """Return these steps as the run that saved a loader's state had them, or refuse the state."""
         view = copy.copy(self)
-        view._builder, view._numbers = as_saved(self._builder, self._numbers, LoaderState.decode(state)[0], None)
+        view._builder, view._given, _ = SavedPlace(state).stream_for(self._builder, self._given, None)
         return view
 
     def _check_can_leave_worker(self) -> None:
