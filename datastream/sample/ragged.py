@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise
-from typing import Any, SupportsIndex, overload
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -81,7 +81,7 @@ class Ragged:
         return len(self.offsets) - 1
 
     @overload
-    def __getitem__(self, index: SupportsIndex) -> NDArray[Any]: ...
+    def __getitem__(self, index: int | np.integer) -> NDArray[Any]: ...
     @overload
     def __getitem__(self, index: slice | NDArray[Any]) -> "Ragged": ...
     def __getitem__(self, index: Any) -> Any:

@@ -1,6 +1,7 @@
 """Finding samples that share a run of words with the prompts of a test set."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -27,6 +28,7 @@ _MANY_WITH_SYSTEM_PROMPT = 5
 _NO_SYSTEM_PROMPT = -1
 _FEWEST_WORDS_INSIDE = 5
 """A prompt of fewer words, such as a greeting, is in too many texts by chance. It matches only as a whole line."""
+_RAW_FILE = re.compile(r"(?i)\.(jsonl?|csv|tsv|txt|parquet|arrow)(\.\w+)?$")
 
 TestSet = JoinedInputs | str
 """Samples, or the name of raw records."""
@@ -39,14 +41,17 @@ class _Prompt(NamedTuple):
 
 
 def open_test_set(given: Any, out: Location) -> TestSet:
-    if isinstance(given, str | os.PathLike):
-        name = os.fspath(given)
-        is_dataset = not Path(name).suffix if "://" in name else Path(name, MANIFEST).expanduser().exists()
-        if not is_dataset:
-            return name
+    if isinstance(given, str | os.PathLike) and _names_raw_records(os.fspath(given)):
+        return os.fspath(given)
     samples = JoinedInputs(given, mixed_templates=True)
     samples.check_are_not(out)
     return samples
+
+
+def _names_raw_records(name: str) -> bool:
+    if "://" in name:
+        return _RAW_FILE.search(name.partition("?")[0]) is not None
+    return not Path(name, MANIFEST).expanduser().exists()
 
 
 def overlapping(

@@ -125,7 +125,8 @@ class PartlyCheckedShard:
         """Yield the ranges of the file's bytes that each channel, and then the images, have for some runs of rows."""
         for channel in self.chunk.channels:
             offsets, values, _ = self.chunk.columns[channel.name]
-            starts, ends = offsets[firsts], offsets[stops]
+            starts: NDArray[np.integer] = offsets[firsts]
+            ends: NDArray[np.integer] = offsets[stops]
             if channel.is_ragged:
                 lists = Ragged.of(values)
                 values, starts, ends = lists.values, lists.offsets[starts], lists.offsets[ends]

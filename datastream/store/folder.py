@@ -14,6 +14,7 @@ import pyarrow as pa
 from datastream.errors import AlreadyExistsError, DatastreamError, StorageError
 from datastream.sample.lazy import cached_property
 from datastream.store.compression import write_unpacked
+from datastream.store.durable import sync, write_synced
 from datastream.store.manifest import (
     MANIFEST,
     MAX_MANIFEST_BYTES,
@@ -127,7 +128,7 @@ class LocalFolder(Folder):
         self._found: set[str] = set()
 
     @cached_property
-    def cache(self) -> Cache:  # type: ignore[override]
+    def cache(self) -> Cache:
         return Cache.at(*self._cache_settings)
 
     def manifest_bytes(self) -> bytes | None:
@@ -194,10 +195,8 @@ class LocalFolder(Folder):
         self.stage(MANIFEST, b"")
 
     def stage(self, name: str, *parts: pa.Buffer | bytes) -> str:
-        with self._reporting_failure(), (self.path / (name + PENDING)).open("wb") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
+        with self._reporting_failure():
+            write_synced(self.path / (name + PENDING), *parts)
         self._staged.add(name)
         return name + PENDING
 
@@ -207,11 +206,11 @@ class LocalFolder(Folder):
             # Only this write's own: a killed one may have left half a file that waits for the same name.
             for name in self._staged.intersection(entry.name for entry in manifest.files):
                 (self.path / (name + PENDING)).replace(self.path / name)
-            sync_names(self.path)
+            sync(self.path)
         try:
             with self._reporting_failure():
                 (self.path / (MANIFEST + PENDING)).replace(self.path / MANIFEST)
-                sync_names(self.path)
+                sync(self.path)
         except StorageError as error:
             raise self.unconfirmed(manifest, error) from error
 

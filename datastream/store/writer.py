@@ -82,9 +82,6 @@ def write_dataset(
     if shard_bytes > MAX_SHARD_BYTES:
         raise ConfigError(f"shard_bytes is {shard_bytes}, but the limit is {MAX_SHARD_BYTES}.")
     channels, images = merge_channels(channels), as_settings(image_processor)
-    if isinstance(samples, list | tuple) and len({getattr(sample, "scope", None) for sample in samples}) > 1:
-        # Seen all at once, the scopes can be stored as they are, and no id has to change.
-        samples = Samples(samples, channels, image_processor=images, mixed_templates=mixed_templates)
     if isinstance(samples, SampleSequence):
         if samples.weights is not None:
             raise ConfigError("a dataset cannot store a mixture's weights. To join the sources, leave the weights out.")
@@ -205,6 +202,11 @@ class DatasetWrite:
         return dataset
 
     def _arriving(self, samples: Iterable[Sample], image_processor: ImageSettings | None) -> _Arriving:
+        if isinstance(samples, list | tuple) and len({getattr(sample, "scope", None) for sample in samples}) > 1:
+            # Seen all at once, the scopes can be stored as they are, and no id has to change.
+            samples = Samples(
+                samples, self._channels, image_processor=image_processor, mixed_templates=self._mixed_templates
+            )
         if isinstance(samples, SampleSequence):
             return _arriving_sequence(samples)
         if is_hf_dataset(samples):

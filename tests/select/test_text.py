@@ -166,5 +166,6 @@ def test_a_short_test_prompt_is_matched_whole(tmp_path, kept):
         chat("Hi there, how are you?"),
     ]
     data = recorded(tmp_path / "data", train)
-    assert kept(data, decontaminate=test) == [3, 5]
+    write_dataset(url := f"memory://{tmp_path.name}/test.v2", test)
+    assert kept(data, decontaminate=test) == kept(data, decontaminate=url) == [3, 5]
     assert select_dataset(data, tmp_path / "counted", decontaminate=test).short_prompts == 1

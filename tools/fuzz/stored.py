@@ -117,8 +117,14 @@ def index(folder, rng):
 
 
 def shards(folder, rng):
-    if rng.random() < 0.25:
+    kind = rng.random()
+    if kind < 0.2:
         _with_changed_file(rng.choice(["records", "keys"]), mutate_bytes, folder, rng, [NEWEST])
+    elif kind < 0.5:  # the ragged values, without their compression
+        write_dataset(
+            folder / "ragged", open_dataset(NEWEST, cache_dir=folder / "cache").take([3, 0, 3]), mode="overwrite"
+        )
+        _with_changed_file("shards", mutate_bytes, folder, rng, [folder / "ragged"])
     else:
         _with_changed_file("shards", _changed_shard, folder, rng)
 

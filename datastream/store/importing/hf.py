@@ -125,7 +125,8 @@ class _HubReader:
             for stated, run in groupby(map(self._row_origin, texts)):
                 rows = table.slice(start, len(list(run)))
                 rows = rows.drop_columns(_PROVENANCE) if stated else rows
-                yield from ((batch, stated and stated.scope) for batch in self._batches(rows, first + start))
+                for batch in self._batches(rows, first + start):
+                    yield batch, stated.scope if stated else None
                 start += len(rows)
             first += len(table)
         if self._ignored:
@@ -166,7 +167,7 @@ class _HubReader:
 
     def _note_records(self, ids: list[str | None]) -> None:
         if self.records is not None:
-            known = (int(text, 16) if re.fullmatch("[0-9a-f]{16}", text or "") and text else None for text in ids)
+            known = (int(text, 16) if text and re.fullmatch("[0-9a-f]{16}", text) else None for text in ids)
             self.records.extend(SourceRecord(record_id, None, None, None) for record_id in known)
 
 
