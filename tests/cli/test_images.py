@@ -11,10 +11,12 @@ from transformers import AutoModelForImageTextToText
 from datastream import DataStream, open_dataset, wire, write_dataset
 from datastream.attribution import attribute
 from datastream.cli import main
+from datastream.convert import Converter
 from datastream.model.vision import tower_parameters
-from datastream.train import CriticConfig, OptimizerConfig, Role, TrainConfig, Trainer
+from datastream.train import CriticConfig, LossConfig, OptimizerConfig, Role, TrainConfig, Trainer
 from tests.cli.test_train import assert_ok, assert_refused, metrics_of, train  # noqa: F401  (a fixture)
-from tests.images import save_processor
+from tests.convert.helpers import write_lines
+from tests.images import drawn, save_processor
 from tests.model.plain import gradient_of
 from tests.models import new_model
 from tests.oracle import assert_close
@@ -22,7 +24,8 @@ from tests.ranks import run_on_ranks
 from tests.train.plain import MEASURING, measured, trainer_of, weights_of
 from tests.vision import conversations, plain_log_probs, plain_step, vision_model
 
-SGD = "--optimizer", "sgd", "--lr", "0.1", "--schedule", "constant", "--max-grad-norm", "0"
+SFT = "--loss", "cross_entropy"  # named, since the answers have rewards that differ
+SGD = *SFT, "--optimizer", "sgd", "--lr", "0.1", "--schedule", "constant", "--max-grad-norm", "0"
 
 
 @pytest.fixture
@@ -42,7 +45,6 @@ def trained(out="run"):
     return AutoModelForImageTextToText.from_pretrained(Path(out, "model"))
 
 
-@pytest.mark.filterwarnings("ignore:the run goes on with other settings")
 @pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl"])
 def test_the_command_takes_the_plain_step_and_resumes(kind, saved, train):  # noqa: F811
     model, options = saved(kind), ("--batch-size", "7", "--save-every", "1", *SGD)
@@ -102,7 +104,9 @@ def test_two_ranks_that_read_their_shares_of_a_queue_take_the_plain_step(saved, 
 
 def test_lora_and_bfloat16_train_on_images(saved, train):  # noqa: F811
     saved("gemma3")
-    assert_ok(train("--lora-rank", "2", "--bf16", "--lr", "1e-2", "--batch-size", "7", "--epochs", "2", data="seen"))
+    assert_ok(
+        train(*SFT, "--lora-rank", "2", "--bf16", "--lr", "1e-2", "--batch-size", "7", "--epochs", "2", data="seen")
+    )
     first, second = (line["loss"] for line in metrics_of())
     assert first == pytest.approx(plain_step("gemma3")[0].item(), rel=0.02)
     assert second < first
@@ -128,7 +132,11 @@ def test_score_keeps_the_images_and_stores_their_log_probs(saved, run):
 
 def test_attribution_of_one_sgd_step_is_the_product_of_plain_gradients():
     model, data = vision_model("llava", "eager"), conversations("llava")[0]
-    config = TrainConfig(optimizer=OptimizerConfig(name="sgd", lr=0.1, max_grad_norm=0), batch_size=7)
+    config = TrainConfig(
+        optimizer=OptimizerConfig(name="sgd", lr=0.1, max_grad_norm=0),
+        batch_size=7,
+        loss=LossConfig(name="cross_entropy"),
+    )
     after = copy.deepcopy(model)
     torch.nn.utils.vector_to_parameters(weights_of(model).detach() - 0.1 * plain_step("llava")[1], after.parameters())
     (-next(plain_log_probs(after, "llava")).mean()).backward()
@@ -145,8 +153,18 @@ def test_another_processor_and_a_text_model_are_refused_before_the_first_step(sa
     saved("llava")
     path = Path("model/preprocessor_config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"image_mean": [0, 0, 0]}))
-    assert_refused(train(data="seen"), "image processor is not that of model", "image_mean")
+    assert_refused(train(*SFT, data="seen"), "image processor is not that of model", "image_mean")
     new_model(vocabulary=300).save_pretrained("text")
-    assert_refused(train(data="seen", model="text"), "reads only text")
+    assert_refused(train(*SFT, data="seen", model="text"), "reads only text")
     write_dataset("read", list(conversations("llava")[0][5:]))
-    assert_refused(train("--freeze-vision", data="read", model="text"), "has no vision tower")
+    assert_refused(train(*SFT, "--freeze-vision", data="read", model="text"), "has no vision tower")
+
+
+def test_a_model_that_is_trained_on_smaller_images_is_saved_with_their_size(saved, run, train):  # noqa: F811
+    saved("qwen3_vl")
+    Path("a.png").write_bytes(drawn(4, (90, 70)))
+    write_lines(Path("a.jsonl"), [{"image": "a.png", "question": "What?", "answer": "Noise."}])
+    assert_ok(run("convert", "a.jsonl", "--tokenizer", "model", "--max-image-size", 12, "--out", "small"))
+    assert_ok(train("--batch-size", 1, data="small"))
+    settings = open_dataset("small").image_processor
+    assert Converter("run/model").image_processor == settings != Converter("model").image_processor
