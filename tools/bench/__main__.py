@@ -8,8 +8,8 @@ from pathlib import Path
 from tools.bench.gsm8k import MissingDataError
 
 NAMES = (
-    "loading workers wire queue queue_ranks queue_singles queue_life conversion selection curation checking images "
-    "balance resume memory large startup training hybrid footprint launches "
+    "loading workers wire queue queue_ranks queue_singles queue_life recorder conversion selection curation checking "
+    "images balance resume memory large startup training hybrid footprint launches "
     "sharing preferences adapters attribution looped"
 )
 
