@@ -7,6 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -30,8 +31,10 @@ from datastream.train.modules.lora import Adapters, configured_ref
 from datastream.train.modules.models import checked_device, full_name
 from datastream.train.modules.network import Critic, Network
 from datastream.train.modules.placement import ModelPlacer
+from datastream.train.modules.sizing import default_max_tokens
 from datastream.train.ranks import Ranks
 from datastream.train.saving.chat import with_template_of
+from datastream.train.saving.checkpoints import Checkpoints
 from datastream.train.saving.fingerprints import is_same_model, model_digest
 from datastream.train.saving.saver import Saver
 from datastream.train.steps import CROSS_ENTROPY, BatchesOrSamples, per_response_token, step_of
@@ -69,9 +72,13 @@ class Trainer:
         self._adapters = Adapters(self._models.get(Role.ACTOR))
         self._networks: dict[Role, Network] = {}
         self._learners: dict[str, Learner] = {}
-        self._saver = Saver(config, self._ranks, self._adapters, self._networks, self._learners)
+        self._checkpoints = Checkpoints(config, self._ranks, self._adapters, self._networks, self._learners)
+        self._saver = Saver(config, self._ranks, self._adapters, self._checkpoints)
         for role in sorted(self._models):
             self._add(role, self._models[role])
+        if not (config.max_tokens or config.default_max_tokens):
+            sizes = self._ranks.gather(default_max_tokens(self._networks.values(), config))
+            self.config = msgspec.structs.replace(config, default_max_tokens=min(filter(None, sizes), default=None))
 
     def _add(self, role: Role, model: Any) -> None:
         config, critic = self.config, self.config.critic or CriticConfig()
@@ -102,7 +109,7 @@ class Trainer:
         self._learners[label] = Learner(self._networks[Role.ACTOR], objective, optimizer, self._ranks, ref)
         if self._reads_stored_reference(objective):
             saved_adapter = name if name in self._adapters.starts else None  # a new one changes nothing yet
-            self._saver.first_models[label] = model_digest(self._adapters, saved_adapter)
+            self._checkpoints.first_models[label] = model_digest(self._adapters, saved_adapter)
 
     def _reads_stored_reference(self, objective: Objective) -> bool:
         return objective.reads(REFERENCE) and Role.REFERENCE not in self._models
@@ -118,7 +125,7 @@ class Trainer:
         named = self.config.reference
         for scorer in samples.scorers.get(REFERENCE, ()):
             if named is None:
-                fits = is_same_model(scorer.model_sha256, self._saver.first_models[label])
+                fits = is_same_model(scorer.model_sha256, self._checkpoints.first_models[label])
             else:
                 fits = full_name(named) == scorer.model
             if not fits:
@@ -223,7 +230,7 @@ class Trainer:
 
     def save_checkpoint(self, folder: str | os.PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
         """Atomically write a new folder with all that training has changed, and `extra`, which is any JSON object."""
-        self._saver.save_checkpoint(Path(folder), dict(extra or {}))
+        self._checkpoints.save(Path(folder), dict(extra or {}))
 
     def load_checkpoint(self, folder: str | os.PathLike[str], *, allow_changes: bool = False) -> dict[str, Any]:
         """Go on from a checkpoint, on any ranks, and return its `extra`. A load that is refused changes nothing.
@@ -231,7 +238,7 @@ class Trainer:
         Args:
             allow_changes: Goes on although a model, an adapter or a setting that affects learning is not as it was.
         """
-        return self._saver.load_checkpoint(Path(folder), allow_changes)
+        return self._checkpoints.load(Path(folder), allow_changes)
 
     def save_model(
         self,

@@ -18,6 +18,7 @@ from datastream.sample.origin import Origin
 from datastream.train import LoraConfig, LossConfig, OptimizerConfig, Role, latest_weights
 from datastream.train.modules.models import load_model
 from datastream.train.saving.chat import stop_tokens, with_template_of
+from tests import vision
 from tests.cli.test_train import assert_ok, assert_refused, metrics_of
 from tests.convert.helpers import byte_tokenizer, real_template
 from tests.models import new_model
@@ -221,6 +222,17 @@ def test_what_was_saved_of_the_language_model_alone_loads_into_the_multimodal_on
         released.save_model("result")
         trainer_of(again := load_model("model"), lora=LoraConfig(start_from="result/adapter"))
         assert_close(log_probs_of(again, ROLLOUTS[0]), log_probs_of(alone, ROLLOUTS[0]))
+
+
+def test_the_saved_processor_has_the_size_of_the_images_that_were_trained_on():
+    (model := vision.vision_model("qwen2_5_vl")).save_pretrained("model")
+    Path("model/preprocessor_config.json").write_text('{"size": {"shortest_edge": 1, "longest_edge": 2}}')
+    model.name_or_path, (samples, _) = "model", vision.conversations("qwen2_5_vl")
+    trainer = trainer_of(model)
+    trainer.update(Role.ACTOR, samples)
+    trainer.publish("weights")
+    saved = json.loads(Path("weights/000001/preprocessor_config.json").read_text())
+    assert saved["size"] == samples.image_processor.pixels["size"]
 
 
 def test_a_run_evaluates_first_warms_up_by_share_and_logs_to_wandb(run, monkeypatch):

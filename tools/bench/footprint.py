@@ -16,9 +16,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from datastream import DataStream, Sample
+from datastream.model.head import CHUNK_LOGITS
 from datastream.train import CheckpointingConfig, LoraConfig, LossConfig, PrecisionConfig, Role, TrainConfig, Trainer
 from datastream.train.modules.models import empty_model, map_model
 from datastream.train.modules.sharding import local_part
+from datastream.train.modules.sizing import tokens_that_fit
 from datastream.train.ranks import Ranks
 from tests.ranks import run_on_ranks
 from tools.bench.counting import Counter
@@ -35,25 +37,26 @@ MODELS = {
 class CountedRun(NamedTuple):
     model: str
     gpus: int
-    tokens: int
-    """In a micro-batch."""
+    tokens: int | None
+    """In a micro-batch. None is the trainer's default for a GPU with `CARD_BYTES`."""
     recomputes: bool = False
     lora: bool = False
     work: str = "SFT"
     target_gb: int | None = None
 
-    def describe(self):
+    def describe(self, tokens):
         parts = [self.work]
         if self.lora:
             parts.append("LoRA")
         parts.append(f"FSDP on {self.gpus} GPUs" if self.gpus > 1 else "one GPU")
-        parts.append(f"{self.tokens:,} tokens")
+        parts.append(f"{tokens:,} tokens" if self.tokens else f"the default of {tokens:,} tokens")
         if self.recomputes:
             parts.append("activation checkpointing")
         return ", ".join(parts)
 
 
 WIDE_TREE = "a wide tree"
+CARD_BYTES = 80 * 10**9
 RUNS = [
     CountedRun("Qwen3-8B", 8, 4096, target_gb=60),
     CountedRun("Qwen3-32B", 64, 2048, recomputes=True, target_gb=25),
@@ -65,6 +68,9 @@ RUNS = [
     CountedRun("Qwen3-1.7B", 1, 2048, work=WIDE_TREE),
     CountedRun("Qwen3-8B", 8, 4096, recomputes=True, work="DPO"),
     CountedRun("Qwen3-8B", 8, 4096, recomputes=True, lora=True, work="DPO"),
+    CountedRun("Qwen3-1.7B", 1, None, target_gb=72),
+    CountedRun("Qwen3-8B", 1, None, recomputes=True, lora=True, target_gb=72),
+    CountedRun("Qwen3-8B", 8, None, recomputes=True, target_gb=72),
 ]
 # Small enough to save for real: its checkpoint has 0.6 GB.
 SAVED_MODEL = {"vocab_size": 32_000, "hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8}
@@ -100,12 +106,18 @@ def micro_batch(work, tokens, number):
     return [Sample(np.arange(tokens) + number, tokens)]
 
 
+def default_tokens(trainer, room):
+    network = trainer._networks[Role.ACTOR]
+    with mock.patch.object(network, "backend", network.backend._replace(name="varlen")):  # as on a GPU
+        return tokens_that_fit([network], trainer.config, room)
+
+
 def alone(value, parallel):
     return [value] * parallel.dp_size
 
 
 def counted_peak(config, gpus, tokens, recomputes, lora, work="SFT"):
-    """Return the first rank's peak in its second step, when AdamW has its state. A step has two micro-batches."""
+    """Return the first rank's peak in its second step, when AdamW has its state, and a micro-batch's size."""
     if gpus > 1:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=gpus)
     settings = TrainConfig(
@@ -115,24 +127,26 @@ def counted_peak(config, gpus, tokens, recomputes, lora, work="SFT"):
         activation_checkpointing=CheckpointingConfig(apply_to="all" if recomputes else ()),
         lora=LoraConfig() if lora else None,
     )
-    samples = [sample for number in range(2 * gpus) for sample in micro_batch(work, tokens, number)]
     unit = {"batch_size": 2 * gpus, "keep_groups": True, "layout": "tree" if work == WIDE_TREE else "packed"}
     with (
         mock.patch("datastream.train.ranks._cpu_group", return_value=None),
         mock.patch.object(Ranks, "gather", lambda ranks, value: [value] * ranks.size),  # the other ranks do not exist
         mock.patch("datastream.model.step.gather_over_step", alone),
         mock.patch("datastream.model.guards.gather_over_step", alone),
+        mock.patch.dict(CHUNK_LOGITS, cpu=CHUNK_LOGITS["cuda"]),
         Counter().counting() as counter,
     ):
         models = {Role.ACTOR: fake_model(config)}
         if work == "DPO":
             models[Role.REFERENCE] = models[Role.ACTOR] if lora else fake_model(config)
         trainer = Trainer(models, settings)
+        tokens = tokens or default_tokens(trainer, CARD_BYTES - counter.bytes)
+        samples = [sample for number in range(2 * gpus) for sample in micro_batch(work, tokens, number)]
         step = DataStream(samples, parallel=trainer.parallel, **unit).steps(tokens)[0]
         trainer.update(Role.ACTOR, step)
         counter.peak = 0
         trainer.update(Role.ACTOR, step)
-    return counter.peak
+    return counter.peak, tokens
 
 
 def write_checkpoint(folder, config):
@@ -197,8 +211,13 @@ def saving_rows(scratch):
 
 
 def counted_row(case):
-    peak = in_new_process(counted_peak, config_of(case.model), *case[1:-1])
-    return {"model": case.model, "run": case.describe(), "GB": f"{peak / 1e9:.1f}", "target": case.target_gb or ""}
+    peak, tokens = in_new_process(counted_peak, config_of(case.model), *case[1:-1])
+    return {
+        "model": case.model,
+        "run": case.describe(tokens),
+        "GB": f"{peak / 1e9:.1f}",
+        "target": case.target_gb or "",
+    }
 
 
 def run(scratch, scale, rounds):

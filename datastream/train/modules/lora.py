@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from datastream.errors import ConfigError
-from datastream.model.traits import decoder_of, embedding_table, layers_of, plain_layer
+from datastream.model.traits import decoder_of, embedding_table, layers_of
 from datastream.sample.records import AdapterRef
 from datastream.train.config import LoraConfig
 from datastream.train.modules.layers import (
@@ -131,10 +131,6 @@ class Adapters:
                     self.peft.add_adapter(key, settings)
             except ValueError as error:
                 raise ConfigError(f"peft cannot add this adapter. Check the lora settings. ({error})") from None
-        for end in (self.model.get_input_embeddings(), self.model.get_output_embeddings()):
-            if end is not None and plain_layer(end) is not end:  # peft's wrapper hides the sizes of the module inside
-                vocabulary, width = plain_layer(end).weight.shape
-                end.num_embeddings, end.out_features, end.in_features = vocabulary, vocabulary, width
 
     def _settings(self, config: LoraConfig) -> Any:
         chosen = {id(m) for layer in chosen_layers(decoder_of(self.model), config.apply_to) for m in layer.modules()}

@@ -77,10 +77,9 @@ class DeferredReduction:
             self._fits, self._is_decided = all(self._ranks.gather(self._has_room())), True
 
     def _has_room(self) -> bool:
-        free, _ = torch.cuda.mem_get_info(self._device)
-        available = free + torch.cuda.memory_reserved(self._device)
         moments = 2 * self._bytes / self._ranks.size  # AdamW's, which the first step does not have yet
-        return torch.cuda.max_memory_allocated(self._device) + moments + self._bytes <= _USABLE_SHARE * available
+        needed = torch.cuda.max_memory_allocated(self._device) + moments + self._bytes
+        return needed <= _USABLE_SHARE * available_bytes(self._device)
 
     def discard(self) -> None:
         """Drop what a step that failed has left, or it would join the next one. FSDP has no public way to do so."""
@@ -129,6 +128,12 @@ class Gradients:
         for parameter, count in zip(self._parameters, uses.tolist(), strict=True):
             if not count:
                 parameter.grad = None
+
+
+def available_bytes(gpu: torch.device) -> int:
+    """Return the memory of a GPU that this process has or can get."""
+    free, _ = torch.cuda.mem_get_info(gpu)
+    return free + torch.cuda.memory_reserved(gpu)
 
 
 def local_part(tensor: Tensor) -> Tensor:

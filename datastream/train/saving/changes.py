@@ -17,7 +17,7 @@ HARMLESS = frozenset(
         *("steps", "epochs"),
         # How a step is computed, which changes its result only by rounding.
         *("precision", "activation_checkpointing", "backend", "layout", "strategy", "cp", "max_tokens", "device"),
-        *("compile", "fixed_shape", "num_workers", "loss.filter_zero_advantages"),
+        *("default_max_tokens", "compile", "fixed_shape", "num_workers", "loss.filter_zero_advantages"),
         # Where things are. Their content is compared: a model's by its fingerprint, and the data's by the stream.
         *("model", "reference", "critic.model", "lora.start_from", "data", "out"),
         # The shares of the steps to come. The stream compares those of the steps that were taken.

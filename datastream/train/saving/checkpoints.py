@@ -119,7 +119,7 @@ class Checkpoints:
         check_unchanged(folder, self._changes(record, reader, learners), allow_changes)
         added = sorted(self._learners.keys() - learners.keys())
         if added:
-            warnings.warn(f"{folder} lacks {', '.join(added)}, which stays as it is.", DatastreamWarning, stacklevel=4)
+            warnings.warn(f"{folder} lacks {', '.join(added)}, which stays as it is.", DatastreamWarning, stacklevel=3)
 
         with self._ranks.together():
             for key, weight in weights.items():

@@ -1,8 +1,8 @@
-"""`Saver`: all that a trainer writes, which is checkpoints, the trained model and published weights."""
+"""`Saver`: what a trainer writes for others to load, which is the trained model and published weights."""
 
 import fcntl
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,7 @@ from datastream.errors import ConfigError, StorageError
 from datastream.model.traits import embedding_table
 from datastream.sample.images.settings import ImageSettings
 from datastream.train.config import TrainConfig
-from datastream.train.learner import Learner
 from datastream.train.modules.lora import Adapters, key_of
-from datastream.train.modules.network import Network
 from datastream.train.modules.sharding import whole
 from datastream.train.ranks import Ranks
 from datastream.train.saving.adapter_files import write_adapter
@@ -41,38 +39,19 @@ class _Publisher(msgspec.Struct, frozen=True):
 
 
 class Saver:
-    """Follows a trainer's own `networks`, by role, and `learners`, by label. All ranks make the same calls.
+    """Writes a trainer's actor. All ranks make the same calls.
 
     It is made before the actor is cast, so that it sees the dtype in which the model came.
     """
 
-    def __init__(
-        self,
-        config: TrainConfig,
-        ranks: Ranks,
-        adapters: Adapters,
-        networks: Mapping[Any, Network],
-        learners: Mapping[str, Learner],
-    ) -> None:
+    def __init__(self, config: TrainConfig, ranks: Ranks, adapters: Adapters, checkpoints: Checkpoints) -> None:
         self._config, self._ranks, self._adapters = config, ranks, adapters
-        self._checkpoints = Checkpoints(config, ranks, adapters, networks, learners)
+        self._checkpoints = checkpoints  # they carry the run's id and its versions over a resume
         self._base_files = BaseFiles(adapters.model) if hasattr(adapters.model, "get_input_embeddings") else None
         self._asked_dtype = None if config.save_dtype == "auto" else getattr(torch, config.save_dtype)
         self.image_settings: ImageSettings | None = None
         """Those of the images that the actor has trained on. Its saved processor gets their size."""
         self._last_published: dict[Path, tuple[int, _Publisher]] = {}
-
-    @property
-    def first_models(self) -> dict[str, str]:
-        """The digest of each learner's model as the run found it, where that is needed. Checkpoints carry them on."""
-        return self._checkpoints.first_models
-
-    def save_checkpoint(self, folder: Path, extra: Any) -> None:
-        self._checkpoints.save(folder, extra)
-
-    def load_checkpoint(self, folder: Path, allow_changes: bool = False) -> dict[str, Any]:
-        """Go on from a checkpoint, and return its `extra`. A load that is refused changes nothing."""
-        return self._checkpoints.load(folder, allow_changes)
 
     def save_model(self, folder: Path, adapter: str | None, tokenizer: Any) -> None:
         """Write the actor. The active adapter, which `adapter` names, is merged in and is also in `adapter/`."""
