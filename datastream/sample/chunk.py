@@ -1,12 +1,12 @@
 """Zero-copy views of one Arrow record batch of samples."""
 
 from collections.abc import Iterable
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from datastream.sample.channel import BUILT_IN, TOKENS, Channel, as_values
 from datastream.sample.images.column import IMAGES, ImageColumn, has_image_column
@@ -15,7 +15,7 @@ from datastream.sample.ragged import Ragged
 from datastream.sample.records import AdapterRef, decode_metadata
 from datastream.sample.sample import Sample
 from datastream.sample.schema import RECORD_FIELDS, channel_type
-from datastream.sample.source_records import record_hash, tokens_hash
+from datastream.sample.source_records import tokens_hash
 
 
 class Column(NamedTuple):
@@ -118,8 +118,11 @@ class Chunk:
     def token_hashes(self) -> NDArray[np.uint64]:
         """Return the record id that each sample has if it was made from tokens."""
         offsets, tokens, _ = self.columns[TOKENS.name]
-        data = tokens.data
-        hashes = np.array([record_hash(data[start:stop]) for start, stop in pairwise(offsets.tolist())], np.uint64)
+        # As `record_hash` of each row, but without a call into Python for each.
+        bounds = offsets.tolist()
+        rows = map(tokens.data.__getitem__, map(slice, bounds, bounds[1:]))
+        hashes = np.fromiter(map(xxh3_64_intdigest, rows), np.uint64, len(self))
+        hashes[hashes == 0] = 1
         if self.images:
             for row in np.flatnonzero(np.diff(self.images.offsets)).tolist():
                 digests = [image.digest for image in self.images.row(row)]

@@ -50,6 +50,9 @@ def tokens_hash(tokens: NDArray[np.int32], image_digests: Iterable[bytes]) -> in
 def by_value(numbers: Numbers) -> Iterator[tuple[int, Numbers]]:
     """Yield each distinct number, with the places that have it."""
     # [7 3 7]  ->  3, [1]   7, [0 2]
+    if len(numbers) and numbers.min() == numbers.max():
+        yield int(numbers[0]), np.arange(len(numbers))
+        return
     order = np.argsort(numbers, kind="stable")
     starts = [0, *(np.flatnonzero(np.diff(numbers[order])) + 1).tolist()] if len(order) else []
     for start, stop in pairwise([*starts, len(order)]):
@@ -159,6 +162,8 @@ class RecordRefs(NamedTuple):
     def keys(self) -> NDArray[Any]:
         keys = np.zeros(len(self.store), KEY)
         for store, places in self._by_store():
+            if len(places) == len(keys):
+                return store.keys(self.number)
             keys[places] = store.keys(self.number[places])
         return keys
 
