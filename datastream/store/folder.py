@@ -235,12 +235,3 @@ class LocalFolder(Folder):
             raise
         except OSError as error:
             raise StorageError(f"cannot {doing} {self.location}: {error.strerror}.") from error
-
-
-def sync_names(folder: Path) -> None:
-    """Make the creating and renaming of a folder's files survive a loss of power."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

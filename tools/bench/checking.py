@@ -1,6 +1,5 @@
-"""What checking shards for damage costs: packed epochs from a local disk with a warm page cache, in one process."""
+"""What checking shards for damage costs: packed epochs from a local disk with a warm page cache, at their best."""
 
-import statistics
 import time
 from unittest import mock
 
@@ -36,7 +35,7 @@ def run(scratch, scale, rounds):
             checked.append(seconds(scratch / "data", workload))
             with mock.patch.object(CheckedFiles, "check", trusting):
                 unchecked.append(seconds(scratch / "data", workload))
-        ours, base = ([statistics.median(times) for times in zip(*own, strict=True)] for own in (checked, unchecked))
+        ours, base = (list(map(min, zip(*own, strict=True))) for own in (checked, unchecked))
         yield {
             "workload": workload.name,
             "GB": f"{sum(entry.bytes for entry in dataset.manifest.shards) / 1e9:.2f}",

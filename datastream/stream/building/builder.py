@@ -172,7 +172,8 @@ class Builder:
             step = self.planned(number)
             planned.append(self._split(number, step))
             samples += len(step.samples)
-            if samples >= _SAMPLES_AT_A_TIME or len(planned) == _STEPS_AT_A_TIME or number == numbers[-1]:
+            is_at_an_end = number in (numbers[0], numbers[-1])  # the first must not wait while others' data is checked
+            if samples >= _SAMPLES_AT_A_TIME or len(planned) == _STEPS_AT_A_TIME or is_at_an_end:
                 yield from self._fill(planned)
                 planned, samples = [], 0
 
