@@ -6,23 +6,28 @@ READY := $(VENV)/.ready
 # Each file of tests runs whole in one of these processes, so that its tests share their ranks and servers.
 WORKERS ?= 2
 PARALLEL := --numprocesses $(WORKERS) --dist loadfile
-MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-gpu test-lowest test-install tools lint format schemas bench
+.PHONY: demo test test-gpu test-engine test-lowest test-install tools lint format schemas bench
 
 demo: $(INSTALLED)
 	rm -rf runs/demo
-	$(BIN)/datastream convert examples/chats.jsonl --tokenizer $(MODEL) --out runs/demo/data
-	$(BIN)/datastream train runs/demo/data --model $(MODEL) --out runs/demo/run --epochs 3 --batch-size 4 --lr 1e-4
+	$(BIN)/datastream convert examples/chats.jsonl --tokenizer $(DEMO_MODEL) --out runs/demo/data
+	$(BIN)/datastream train runs/demo/data --model $(DEMO_MODEL) --out runs/demo/run --epochs 3 --batch-size 4 --lr 1e-4
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
-# Random models against a plain loop, and then a timed step. It needs no network. Without a GPU it runs what a CPU can.
+# Random models against a plain loop, and then 30 steps beside TRL, with a report in runs/test-gpu.md.
+# It needs no network. Without a GPU it runs what a CPU can.
 test-gpu: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -k "gpu or varlen" tests/gpu tests/model tests/stream/test_loader.py
-	HF_HUB_OFFLINE=1 $(BIN)/python -m tools.bench padding_free
-	@$(BIN)/python -c 'import torch; print("Passed on", torch.cuda.get_device_name() if torch.cuda.is_available() else "a CPU only: PyTorch finds no GPU")'
+	HF_HUB_OFFLINE=1 $(BIN)/python -m tools.bench.gpu_report runs/test-gpu.md
+
+# The recorder against your own engine. docs/engines.md explains URL, MODEL and WEIGHTS.
+test-engine: $(READY)
+	@test -n "$(URL)" || { echo "Give the engine's address: make test-engine URL=http://127.0.0.1:8000"; exit 1; }
+	ENGINE_URL="$(URL)" ENGINE_MODEL="$(MODEL)" ENGINE_WEIGHTS="$(WEIGHTS)" $(BIN)/pytest -rsP tests/engine/test_any_engine.py
 
 # The newest supported Python, with the lowest version of each dependency. PyPI's torch takes several GB.
 test-lowest: .venv-lowest/.ready

@@ -11,6 +11,7 @@ from datastream.cli import (
     convert,
     export,
     queue,
+    record,
     score,
     select,
     serve,
@@ -43,6 +44,8 @@ for command in (
     score.score,
     serve.serve,
     queue.queue,
+    record.record,
+    record.sync,
     attribute.attribute,
 ):
     app.command()(command)

@@ -30,12 +30,12 @@ def completion_sample(
     if "weight_versions" not in records:
         records = records | {"weight_versions": version_numbers(versions)}
     if log_probs is not None:
-        log_probs = _checked_log_probs(log_probs)
+        log_probs = checked_log_probs(log_probs)
     ids = np.concatenate([as_numbers("prompt_token_ids", prompt), as_numbers("token_ids", list(tokens))])
     return Sample(ids, len(tokens), rollout_log_probs=log_probs, **records)
 
 
-def _checked_log_probs(values: Any) -> NDArray[Any]:
+def checked_log_probs(values: Any) -> NDArray[Any]:
     log_probs = as_numbers("logprobs", values)
     if _NO_LOG_PROB in log_probs:
         place = np.argmax(log_probs == _NO_LOG_PROB)
@@ -98,7 +98,7 @@ def with_teacher(sample: Sample, prompt: Any, log_probs: list[Any]) -> Sample:
     if len(log_probs) < needed or None in scores or _NO_LOG_PROB in scores:
         raise SampleError("the teacher's response lacks the log-prob of a token of the sample's response.")
     unscored = [0.0] * (sample.response_length - needed)
-    return replace(sample, teacher_log_probs=_checked_log_probs([*unscored, *scores]))
+    return replace(sample, teacher_log_probs=checked_log_probs([*unscored, *scores]))
 
 
 def versions_in(*holders: Any) -> Any:

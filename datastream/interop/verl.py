@@ -1,7 +1,7 @@
 """To and from verl's batches, in which prompts are padded on the left and responses on the right."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -169,7 +169,7 @@ def _cause(rows: list[ExportRow], members: list[int]) -> str:
     return "overwrites the advantages that the batch has"
 
 
-def _distinct_names(pairs: list[tuple[str | None, object]]) -> list[str | None]:
+def _distinct_names(pairs: Sequence[tuple[str | None, object]]) -> list[str | None]:
     """Return the name in each pair of a name and its owner, with a suffix if an earlier owner has taken it."""
     owners: dict[str, object] = {}
     names: dict[tuple[str | None, object], str] = {}

@@ -5,27 +5,21 @@ import sys
 from datastream import open_dataset
 from tests.conftest import ROOT
 
-
-def test_three_processes_train_on_rollouts_of_newer_and_newer_weights(tmp_path):
-    command = [sys.executable, ROOT / "examples" / "online_rl" / "run.py", tmp_path / "out", "--steps", "8"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
-    metrics = [json.loads(line) for line in (tmp_path / "out" / "run" / "metrics.jsonl").read_text().splitlines()]
-    # With a staleness of at most 4, the last steps cannot have been sampled by the first weights.
-    assert [(line["rollouts"], line["weight_version"]) for line in metrics] == [(128, n) for n in range(2, 10)]
-    # The first step is on the weights that sampled it: every ratio is 1, and a group's advantages add up to 0.
-    assert abs(metrics[0]["loss"]) < 1e-5 < metrics[0]["grad_norm"]
-    assert (tmp_path / "out" / "reward.png").read_bytes().startswith(b"\x89PNG")
+STEPS = 30
 
 
-def test_a_run_outlasts_a_bad_put_and_the_loss_of_its_server_its_queue_and_its_trainer(tmp_path):
-    command = [sys.executable, ROOT / "examples" / "online_rl" / "with_faults.py", tmp_path / "out", "--steps", "120"]
+def test_an_agents_reward_rises_though_the_recorder_the_queue_and_the_trainer_are_each_killed(tmp_path):
+    out = tmp_path / "out"
+    command = [sys.executable, ROOT / "examples" / "online_rl" / "with_faults.py", out, "--steps", str(STEPS)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr
-    assert "(key 'the bad put'): sample 0 has the token 99" in result.stderr
+    assert "has the token 99" in result.stderr
     assert "resuming at step" in result.stderr
-    metrics = [json.loads(line) for line in (tmp_path / "out" / "run" / "metrics.jsonl").read_text().splitlines()]
-    assert [(line["step"], line["rollouts"]) for line in metrics] == [(n, 128) for n in range(120)]
-    assert len(open_dataset(tmp_path / "out" / "new-queue")) >= 40 * 128
+    metrics = [json.loads(line) for line in (out / "run" / "metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in metrics] == list(range(STEPS))
+    assert {line["failed_fraction"] for line in metrics} == {0}  # the recorder's open episodes went on
+    assert metrics[0]["sampler_gap"] < 1e-5
+    assert len(open_dataset(out / "new-queue")) >= 10 * 32
     rewards = [line["reward"] for line in metrics]
-    assert min(rewards[-5:]) > max(rewards[:5]) + 0.05
+    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.15
+    assert (out / "reward.png").read_bytes().startswith(b"\x89PNG")

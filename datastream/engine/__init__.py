@@ -1,0 +1,5 @@
+"""From an agent's calls to rollouts, and from published weights to an engine. docs/engines.md is the guide."""
+
+from datastream.engine.client import Episode, Recorder
+
+__all__ = ["Episode", "Recorder"]
