@@ -42,7 +42,9 @@ def record(
     ] = None,
     tokenizer: Annotated[
         str | None,
-        typer.Option(help="The served model's folder or name, for images and --out.  [default: what the engine says]"),
+        typer.Option(
+            help="The served model's folder or name, for images, routing and --out.  [default: what the engine says]"
+        ),
     ] = None,
     state: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keeps the open episodes.  [default: datastream-recorder-PORT]")

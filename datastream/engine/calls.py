@@ -18,6 +18,7 @@ from datastream.engine.state import RecorderState
 from datastream.engine.sync import LOG, EngineWatcher
 from datastream.engine.transcript import Call, Fork, Transcript
 from datastream.errors import EngineError, SampleError
+from datastream.interop.routing import read_routing
 from datastream.sample.images.encoded import read_header
 from datastream.sample.images.spans import find_spans
 
@@ -136,7 +137,7 @@ class CallRecorder:
         episode.images.update(new_images)
         episode.last_before_restart = None
         await self._state.add_call(episode.id, engine.url, stored, msgspec.json.encode(answer), new_images)
-        self._count(chat)
+        self._counts.update(calls=1, forced_calls=int(chat.is_forced))
         for fork in forks:
             await self._count_fork(fork, episode, engine)
         return answer
@@ -181,7 +182,8 @@ class CallRecorder:
             # An agent may ask for a model of any name. It gets the one in training, if there is one.
             asked = chat.model if weights.version is None and chat.model in engine.names else None
             try:
-                response = await engine.chat(chat.request, weights.adapter or asked, watcher.temperature)
+                filters = chat.filters if chat.filters and await engine.returns_masks(chat.filters) else {}
+                response = await engine.chat(chat.request, weights.adapter or asked, watcher.temperature, **filters)
                 break
             except UnreachableEngineError as error:
                 watcher.note_outage(error)
@@ -196,15 +198,27 @@ class CallRecorder:
                 if watcher.weights == weights:
                     raise
         answer, choices = read_completion(response, chat, engine.url)
+        if filters and any(choice.masks is None for choice in choices):
+            raise EngineError(f"the engine {engine.url} applied top-p or top-k, but returned no sampling masks.")
+        self._count_ignored([*chat.ignored, *(chat.filters.keys() - filters.keys())])
+        choices = [await self._with_routing(choice) for choice in choices]
         if weights.adapter is not None:
             return engine, answer, [choice._replace(weight_versions=[weights.version or 0]) for choice in choices]
         # Whole weights may have been replaced meanwhile, and not every engine says which ones it used.
         known = sorted({version for version in (weights.version, watcher.weights.version) if version is not None})
         return engine, answer, [choice._replace(weight_versions=choice.weight_versions or known) for choice in choices]
 
-    def _count(self, chat: ChatCall) -> None:
-        self._counts.update(calls=1, forced_calls=int(chat.is_forced))
-        for name in chat.ignored:
+    async def _with_routing(self, choice: Sampled) -> Sampled:
+        if choice.routes is None:
+            return choice
+        length = len(choice.prompt) + len(choice.tokens)
+        try:
+            return choice._replace(routes=read_routing(choice.routes, length, await self._files.routing()))
+        except SampleError as error:
+            raise EngineError(f"the engine's routing does not fit the model: {error}") from None
+
+    def _count_ignored(self, names: list[str]) -> None:
+        for name in names:
             if name in self._ignored:
                 self._ignored[name] += 1
             elif len(self._ignored) < _MOST_IGNORED_SETTINGS and len(name) <= 80:

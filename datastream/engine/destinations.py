@@ -9,6 +9,7 @@ from datastream.engine.protocol import Opening
 from datastream.engine.state import Ending, RecorderState
 from datastream.engine.sync import LOG
 from datastream.errors import ConfigError, DatastreamError, QueueError, StorageError
+from datastream.sample.channel import merge_channels
 from datastream.sample.origin import Origin
 from datastream.sample.samples import Samples
 from datastream.store.compaction import append_compacting
@@ -147,6 +148,7 @@ class DatasetDestination:
     def _append(self, parts: list[bytes]) -> int:
         decoded = list(map(wire.decode, parts))
         batches = [chunk.batch for part in decoded for chunk in part.chunks()]
-        samples = Samples.from_checked(batches, ())  # as one scope, so that a group's members meet
+        channels = merge_channels(*(part.channels for part in decoded))
+        samples = Samples.from_checked(batches, channels)  # as one scope, so that a group's members meet
         append_compacting(self._folder, samples, shard_bytes=_SHARD_BYTES)
         return len(samples)

@@ -30,6 +30,7 @@ _NO_FILTERS = {
     "presence_penalty": 0,
     "frequency_penalty": 0,
 }
+_GREETING: dict[str, Any] = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 _REQUEST_GAUGE = re.compile(rb"^vllm:num_requests_(?:running|waiting)(?:\{.*\})? (\S+)", re.MULTILINE)
 
 
@@ -170,15 +171,21 @@ class Engine(ABC):
             return ServedWeights(*list(self.synced_adapters.items())[-1])
         return ServedWeights(None, await self.base_version())
 
-    async def chat(self, request: dict[str, Any], model: str | None, temperature: float) -> bytes:
-        """Sample from the whole distribution of `model` at `temperature`, and return ids and log-probs too."""
+    async def chat(self, request: dict[str, Any], model: str | None, temperature: float, **filters: Any) -> bytes:
+        """Sample from `model` at `temperature`, with no filter but `filters`, and return ids and log-probs too."""
         settings = {"temperature": temperature, "logprobs": True, "return_token_ids": True, "stream": False}
-        own = self._chat_settings(model or self.base.id)
+        if filters:
+            settings |= filters | {"return_sampling_mask": True}
+        own = await self._chat_settings(model or self.base.id)
         return await self._send("/v1/chat/completions", request | _NO_FILTERS | settings | own)
+
+    async def returns_masks(self, filters: dict[str, Any]) -> bool:
+        """Tell whether a call with such filters says which ids each token was drawn from."""
+        return False
 
     async def check_log_probs_follow_temperature(self) -> None:
         """Half the temperature doubles the distance between two log-probs, unless they are from before it."""
-        request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "top_logprobs": 5}
+        request = _GREETING | {"top_logprobs": 5}
         distances = []
         for temperature in (1.0, 0.5):
             response = await self.chat(request, None, temperature)
@@ -210,7 +217,7 @@ class Engine(ABC):
         return (await self._ask("/tokenize", request)).get("count")
 
     @abstractmethod
-    def _chat_settings(self, model: str) -> dict[str, Any]: ...
+    async def _chat_settings(self, model: str) -> dict[str, Any]: ...
 
     @abstractmethod
     async def scored(self, sample: Sample) -> Sample:
@@ -235,7 +242,7 @@ class VllmEngine(Engine):
     OTHER_LOG_PROBS = "Start vLLM with --logprobs-mode processed_logprobs."
     _VERSION_ROUTE = "/weight_info"
 
-    def _chat_settings(self, model: str) -> dict[str, Any]:
+    async def _chat_settings(self, model: str) -> dict[str, Any]:
         return {"model": model, "return_weight_versions": True, "watermarking": False}
 
     async def scored(self, sample: Sample) -> Sample:
@@ -282,9 +289,37 @@ class SglangEngine(Engine):
     OTHER_LOG_PROBS = "Start SGLang without SGLANG_RETURN_ORIGINAL_LOGPROB."
     _VERSION_ROUTE = "/model_info"
 
-    def _chat_settings(self, model: str) -> dict[str, Any]:
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        super().__init__(session, url)
+        self._returns_routing: bool | None = None
+        self._masks_by_filters: dict[frozenset[str], bool] = {}
+
+    async def _chat_settings(self, model: str) -> dict[str, Any]:
+        if self._returns_routing is None:
+            self._returns_routing = bool(
+                (await self._ask_if_possible("/server_info")).get("enable_return_routed_experts")
+            )
         adapter = {} if model == self.base.id else {"lora_path": model}
-        return {"model": self.base.id, "return_meta_info": True, **adapter}
+        return {
+            "model": self.base.id,
+            "return_meta_info": True,
+            "return_routed_experts": self._returns_routing,
+            **adapter,
+        }
+
+    async def returns_masks(self, filters: dict[str, Any]) -> bool:
+        # Releases differ in whether they return masks at all, and in whether they need a top-k for it.
+        kind = frozenset(filters)
+        if kind not in self._masks_by_filters:
+            usual = {name: value for name, value in {"top_p": 0.5, "top_k": 2}.items() if name in kind}
+            try:
+                answer = await self.chat(_GREETING, None, 1.0, **usual)
+            except EngineRefusalError as refusal:
+                if refusal.status >= 500:
+                    raise
+                answer = b""
+            self._masks_by_filters[kind] = re.search(rb'"output_token_sampling_mask": ?\[', answer) is not None
+        return self._masks_by_filters[kind]
 
     async def scored(self, sample: Sample) -> Sample:
         request = {

@@ -18,6 +18,7 @@ from datastream.engine.protocol import Opening, Outcome, RequestError, Summary
 from datastream.engine.state import Ending, RecorderState
 from datastream.engine.sync import LOG, is_set_within
 from datastream.errors import DatastreamError, EngineError, SampleError, StorageError
+from datastream.sample.channel import SAMPLING_IDS
 from datastream.sample.records import UNTRAINED_STATUSES, Status, checked_json
 from datastream.sample.sample import Sample
 from datastream.sample.samples import Samples
@@ -126,7 +127,9 @@ class Episodes:
         transcript, opening = episode.transcript, episode.opening
         images = await self._state.images(episode.id) if episode.images else {}
         trains_forced = not self._destination.is_for_rl or opening.evaluation
-        parts = list(transcript.samples(images, trains_forced))
+        routing = await self._files.routing() if transcript.has_routing else None
+        parts = list(transcript.samples(images, trains_forced, routing))
+        used = {name for part in parts for name in part.channels}
         calls = transcript.received_calls
         forced = sum(call.is_forced for call in calls)
         status: Status = outcome.status or ("truncated" if calls and calls[-1].turns[0].is_cut else "completed")
@@ -140,6 +143,7 @@ class Episodes:
         # An episode without tokens still takes its place in its group.
         samples = Samples(
             (replace(part, reward=outcome.reward, status=status, **records) for part in parts or [Sample([0], 0)]),
+            [channel for channel in (SAMPLING_IDS, routing) if channel and channel.name in used],
             image_processor=await self._files.image_settings() if images else None,
         )
         trained = sum(int(part.loss_mask.sum()) for part in parts if part.loss_mask is not None) if is_trained else 0
@@ -166,7 +170,7 @@ class Episodes:
             summary.problem = summary.problem or f"the queue refused it: {error}"
             # As a failed one it may be taken, which keeps its tokens and lets its group go on.
             failed = [replace(sample, status="failed") for sample in samples]
-            samples = Samples(failed, image_processor=samples.image_processor)
+            samples = Samples(failed, samples.channels, image_processor=samples.image_processor)
             await self._state.end(ending, wire.encode(samples))
             if not is_last_try:
                 return await self._deliver(ending, samples)

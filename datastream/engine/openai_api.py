@@ -45,6 +45,8 @@ class _Request(msgspec.Struct):
     tools: list[_Tool] | None = None
     response_format: Json | None = None
     stream_options: Json | None = None
+    top_p: float | None = None
+    top_k: int | None = None
 
 
 class ChatCall(NamedTuple):
@@ -57,6 +59,8 @@ class ChatCall(NamedTuple):
     is_forced: bool
     """Whether a grammar decides which tokens may come."""
     wants_log_probs: bool
+    filters: Json
+    """The agent's top-p and top-k, which only an engine that returns masks is given."""
     ignored: list[str]
     """The settings that the agent gave, and the engine does not get."""
 
@@ -67,7 +71,8 @@ def read_call(body: Json) -> ChatCall:
         raise RequestError(400, "engines do not read `functions`. Send them as `tools`.")
     given = {key: value for key, value in body.items() if value is not None}
     request = {key: value for key, value in given.items() if key in _FORWARDED}
-    ignored = list(given.keys() - _FORWARDED - _NOT_SAMPLING)
+    filters = _filters(checked)
+    ignored = list(given.keys() - _FORWARDED - _NOT_SAMPLING - filters.keys())
     is_forced = (
         request.get("tool_choice", "auto") not in ("auto", "none")
         or request.get("response_format", {}).get("type", "text") != "text"
@@ -78,7 +83,17 @@ def read_call(body: Json) -> ChatCall:
         if tool["function"].pop("strict", False):
             ignored.append("strict")
     urls = list(_image_urls(checked.messages))
-    return ChatCall(request, checked.model, urls, is_forced, bool(body.get("logprobs")), ignored)
+    return ChatCall(request, checked.model, urls, is_forced, bool(body.get("logprobs")), filters, ignored)
+
+
+def _filters(request: _Request) -> Json:
+    """A top-k of 1 is left out, since a token that had no alternative has no gradient."""
+    filters: Json = {}
+    if request.top_p is not None and 0 < request.top_p < 1:
+        filters["top_p"] = request.top_p
+    if request.top_k is not None and request.top_k > 1:
+        filters["top_k"] = request.top_k
+    return filters
 
 
 def _image_urls(messages: list[_Message]) -> Iterator[str]:

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from datastream.engine.openai_api import ChatCall, Json
 from datastream.engine.protocol import RequestError
 from datastream.errors import EngineError, SampleError
-from datastream.interop.completions import checked_log_probs, finish_reason_of, versions_in
+from datastream.interop.completions import checked_log_probs, finish_reason_of, masks_in, routes_in, versions_in
 from datastream.interop.incoming import status_of, version_numbers
+from datastream.sample.ragged import Ragged
 from datastream.sample.records import UNTRAINED_STATUSES
 
 _TokenIds = list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
@@ -34,6 +35,7 @@ class _Choice(msgspec.Struct):
     token_ids: _TokenIds | None = None
     stop_reason: Any = None
     weight_versions: Any = None
+    routed_experts: str | None = None
     prompt_token_ids: _TokenIds | None = None
     response_token_ids: _TokenIds | None = None
     matched_stop: Any = None
@@ -48,6 +50,7 @@ class _Completion(msgspec.Struct):
     usage: Json | None = None
     prompt_token_ids: _TokenIds | None = None
     metadata: Any = None
+    sglext: Any = None
 
 
 class Sampled(NamedTuple):
@@ -58,6 +61,9 @@ class Sampled(NamedTuple):
     log_probs: NDArray[np.float32]
     weight_versions: list[int]
     is_cut: bool
+    masks: Ragged | None = None
+    routes: Any = None
+    """The routing as the engine sent it, and then as an array."""
 
 
 def read_completion(body: bytes, call: ChatCall, url: str) -> tuple[Json, list[Sampled]]:
@@ -97,9 +103,19 @@ def _sampled(completion: _Completion, choice: _Choice) -> Sampled:
             f'it has {len(entries)} log-probs for {len(tokens)} tokens. The engine must honour "logprobs": true for '
             "each token, also for reasoning and tool calls."
         )
-    log_probs = checked_log_probs(np.array([entry.logprob for entry in entries], np.float32))
-    versions = version_numbers(versions_in(choice.meta_info, choice, completion.metadata))
-    return Sampled(_ids(prompt), _ids(tokens), log_probs, versions, status == "truncated")
+    holders = [choice.meta_info, choice, completion.metadata]
+    if len(completion.choices) == 1:
+        holders.append(completion.sglext)
+    masks, log_probs = masks_in(holders, tokens, [entry.logprob for entry in entries])
+    return Sampled(
+        prompt=_ids(prompt),
+        tokens=_ids(tokens),
+        log_probs=checked_log_probs(np.array(log_probs, np.float32)),
+        weight_versions=version_numbers(versions_in(*holders)),
+        is_cut=status == "truncated",
+        masks=masks,
+        routes=routes_in(holders),
+    )
 
 
 def _ids(tokens: list[int]) -> NDArray[np.int32]:

@@ -80,7 +80,7 @@ async def serve_recorder(settings: RecorderSettings, stop: asyncio.Event) -> Asy
         teacher = None if settings.teacher is None else await connect(session, settings.teacher)
         await _check_fit(engines, teacher)
         watchers = [
-            EngineWatcher(engine, settings.temperature)
+            EngineWatcher(engine, settings.temperature, follows_adapters=settings.out is None)
             if settings.weights is None
             else WeightSync(engine, settings.weights, settings.temperature)
             for engine in engines

@@ -30,8 +30,9 @@ _TIME_TO_ARRIVE = 10.0  # for a call that the engine has accepted to show in its
 class EngineWatcher:
     """Knows which weights an engine serves. Something else loads them, if anything does."""
 
-    def __init__(self, engine: Engine, temperature: float | None = None) -> None:
-        self.engine, self._asked_temperature = engine, temperature
+    def __init__(self, engine: Engine, temperature: float | None = None, follows_adapters: bool = True) -> None:
+        """Unless it `follows_adapters`, one that `sync` has loaded, perhaps for an earlier run, is left alone."""
+        self.engine, self._asked_temperature, self._follows_adapters = engine, temperature, follows_adapters
         self.temperature = temperature or 1.0
         self.weights = ServedWeights()
         self.outage: str | None = None
@@ -48,9 +49,15 @@ class EngineWatcher:
 
     async def look_again(self) -> None:
         try:
-            self.weights, self.outage = await self.engine.served_weights(), None
+            found = await self.engine.served_weights()
         except EngineError as error:
             self.note_outage(error)
+            return
+        if found.adapter is not None and not self._follows_adapters:
+            found = ServedWeights()
+        if found.version != self.weights.version and found.version is not None:
+            LOG.info("%s has version %d from `datastream sync`", self.engine.url, found.version)
+        self.weights, self.outage = found, None
 
     def note_outage(self, error: EngineError) -> None:
         if self.outage is None:

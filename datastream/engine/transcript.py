@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,6 +12,8 @@ from datastream.engine import forks
 from datastream.engine.forks import Conversation, Reply
 from datastream.engine.openai_api import Json
 from datastream.engine.responses import Sampled
+from datastream.sample.channel import SAMPLING_IDS, Channel
+from datastream.sample.ragged import Ragged
 from datastream.sample.sample import Sample
 
 _ID_TYPE, _LOG_PROB_TYPE = np.dtype("<i4"), np.dtype("<f4")
@@ -32,6 +34,11 @@ class Turn(msgspec.Struct, frozen=True, array_like=True):
     weight_versions: list[int]
     is_cut: bool
     reply: Reply
+    mask_lengths: bytes = b""
+    mask_ids: bytes = b""
+    own_routing: bytes = b""
+    """The routing of its tokens from `routing_start` on. That of the earlier ones is the parent's."""
+    routing_start: int = 0
 
     @property
     def length(self) -> int:
@@ -97,10 +104,23 @@ class Transcript:
                 weight_versions=sampled.weight_versions,
                 is_cut=sampled.is_cut,
                 reply=reply,
+                **_stored_masks(sampled),
+                **self._stored_routing(sampled, call, parent, shared),
             )
             call.turns.append(turn)
             self._turns.append((call, turn))
         return found
+
+    def _stored_routing(self, sampled: Sampled, call: Call, parent: int | None, shared: int) -> dict[str, Any]:
+        """An engine sends the whole prompt's routing with each call. Keeping the first lets forks share a prefix."""
+        if sampled.routes is None:
+            return {}
+        start = 0
+        if parent is not None:
+            other, turn = self._turns[parent]
+            if turn.own_routing and _has_images_of(call, other):
+                start = min(shared, turn.length - 1)  # a turn's last token was not routed
+        return {"own_routing": sampled.routes[start:].tobytes(), "routing_start": start}
 
     def _matches(self, prompt: NDArray[np.int32]) -> list[int]:
         """Return how many tokens the prompt has in common with the start of each turn."""
@@ -149,6 +169,21 @@ class Transcript:
                 return tokens
             turn = self._turns[turn.parent][1]
 
+    def _routing(self, turn: Turn, channel: Channel) -> NDArray[Any]:
+        routing, missing = channel.filled(turn.length), turn.length
+        while missing:
+            if turn.routing_start < missing:
+                own = np.frombuffer(turn.own_routing, channel.dtype).reshape(-1, *channel.shape)
+                routing[turn.routing_start : missing] = own[: missing - turn.routing_start]
+                missing = turn.routing_start
+            if turn.parent is not None:
+                turn = self._turns[turn.parent][1]
+        return routing
+
+    @property
+    def has_routing(self) -> bool:
+        return any(turn.own_routing for _, turn in self._turns)
+
     @property
     def received_calls(self) -> list[Call]:
         return [call for call in self.calls if call.is_received]
@@ -156,7 +191,9 @@ class Transcript:
     def fork_counts(self) -> dict[str, int]:
         return dict(Counter(turn.fork for call in self.received_calls for turn in call.turns if turn.fork))
 
-    def samples(self, images: Mapping[int, bytes], trains_forced: bool) -> Iterator[Sample]:
+    def samples(
+        self, images: Mapping[int, bytes], trains_forced: bool, routing: Channel | None = None
+    ) -> Iterator[Sample]:
         """Yield a sample for each run of turns that continue one another, unless it has nothing to train."""
         runs: dict[int | None, list[tuple[Call, Turn]]] = {}
         for number, (call, turn) in enumerate(self._turns):
@@ -165,9 +202,16 @@ class Transcript:
         for run in runs.values():
             trained = [(call, turn) for call, turn in run if trains_forced or not call.is_forced]
             if trained:
-                yield self._sample(*run[-1], trained, images)
+                yield self._sample(*run[-1], trained, images, routing)
 
-    def _sample(self, call: Call, last: Turn, trained: list[tuple[Call, Turn]], images: Mapping[int, bytes]) -> Sample:
+    def _sample(
+        self,
+        call: Call,
+        last: Turn,
+        trained: list[tuple[Call, Turn]],
+        images: Mapping[int, bytes],
+        routing: Channel | None,
+    ) -> Sample:
         mask, log_probs = np.zeros(last.length, np.int32), np.zeros(last.length, np.float32)
         for _, turn in trained:
             mask[turn.prompt_length : turn.length] = 1
@@ -175,6 +219,11 @@ class Transcript:
         start = trained[0][1].prompt_length
         # Log-probs under a grammar are not the model's, so a later RL run must not find them.
         is_forced = any(own.is_forced for own, _ in trained)
+        channels: dict[str, Any] = {}
+        if any(turn.mask_ids for _, turn in trained):
+            channels[SAMPLING_IDS.name] = _masks([turn for _, turn in trained], last.length)[start:]
+        if routing is not None and last.own_routing:
+            channels[routing.name] = self._routing(last, routing)
         return Sample(
             self._tokens(last),
             last.length - start,
@@ -182,7 +231,24 @@ class Transcript:
             rollout_log_probs=None if is_forced else log_probs[start:],
             weight_versions=sorted({version for _, turn in trained for version in turn.weight_versions}),
             images=[images[key] for key in call.images],
+            channels=channels,
         )
+
+
+def _stored_masks(sampled: Sampled) -> dict[str, Any]:
+    if sampled.masks is None:
+        return {}
+    lengths, ids = (part.astype(_ID_TYPE).tobytes() for part in (sampled.masks.lengths, sampled.masks.flat))
+    return {"mask_lengths": lengths, "mask_ids": ids}
+
+
+def _masks(turns: list[Turn], length: int) -> Ragged:
+    """Return a list for each token of a sample. It is empty, which means the whole vocabulary, outside these turns."""
+    lengths = np.zeros(length, np.int64)
+    for turn in turns:
+        if turn.mask_ids:
+            lengths[turn.prompt_length : turn.length] = np.frombuffer(turn.mask_lengths, _ID_TYPE)
+    return Ragged.from_lengths(lengths, np.frombuffer(b"".join(turn.mask_ids for turn in turns), _ID_TYPE))
 
 
 def _has_images_of(call: Call, earlier: Call) -> bool:

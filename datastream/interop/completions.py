@@ -1,6 +1,6 @@
 """What inference engines have in common: one completion as a sample, and OpenAI-style responses with token ids."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,30 +9,82 @@ from numpy.typing import NDArray
 
 from datastream.errors import SampleError
 from datastream.interop.differences import holds_something, unread
-from datastream.interop.incoming import field, required, status_of, version_numbers
+from datastream.interop.incoming import ROUTED_EXPERTS, field, required, status_of, version_numbers
+from datastream.interop.routing import read_routing
+from datastream.sample.channel import SAMPLING_IDS, Channel
+from datastream.sample.ragged import Ragged
 from datastream.sample.sample import Sample
 from datastream.sample.values import as_numbers, naming_sample
 
 _NO_LOG_PROB = -9999.0
 _ROUNDING = 1e-3
 # What an engine says of each token only on request.
-_UNREAD = """routed_experts prompt_routed_experts hidden_states prompt_logprobs
+_UNREAD = """prompt_routed_experts hidden_states prompt_logprobs
     output_top_logprobs input_top_logprobs output_token_ids_logprobs input_token_ids_logprobs"""
 _ASK_FOR_IDS = 'Ask for "return_token_ids": true. Tokenizing the text again may not give the tokens that were sampled.'
 
 
 def completion_sample(
-    prompt: Any, tokens: Any, log_probs: Any, finish_reason: Any, versions: Any, records: dict[str, Any]
+    prompt: Any,
+    tokens: Any,
+    log_probs: Any,
+    finish_reason: Any,
+    holders: Sequence[Any],
+    routing: Channel | None,
+    records: dict[str, Any],
 ) -> Sample:
-    """Return one completion as a sample. What `records` says overrides what the engine said."""
+    """Return one completion as a sample. What `records` says overrides what the engine said.
+
+    Args:
+        holders: The parts of the response that may have its weight versions, its routing and its masks.
+    """
     if "status" not in records:
         records = records | {"status": status_of(finish_reason)}
     if "weight_versions" not in records:
-        records = records | {"weight_versions": version_numbers(versions)}
+        records = records | {"weight_versions": version_numbers(versions_in(*holders))}
+    ids = np.concatenate([as_numbers("prompt_token_ids", prompt), as_numbers("token_ids", list(tokens))])
+    masks, log_probs = masks_in(holders, tokens, log_probs)
+    routes = routes_in(holders)
+    channels = {
+        SAMPLING_IDS.name: masks,
+        ROUTED_EXPERTS: None if routes is None else read_routing(routes, len(ids), routing),
+    }
+    records = records | {"channels": channels | dict(records.get("channels") or {})}
     if log_probs is not None:
         log_probs = checked_log_probs(log_probs)
-    ids = np.concatenate([as_numbers("prompt_token_ids", prompt), as_numbers("token_ids", list(tokens))])
     return Sample(ids, len(tokens), rollout_log_probs=log_probs, **records)
+
+
+def _first_in(holders: Sequence[Any], *names: str) -> Any:
+    found = (field(holder, *names) for holder in holders)
+    return next((value for value in found if value is not None), None)
+
+
+def routes_in(holders: Sequence[Any]) -> Any:
+    return _first_in(holders, ROUTED_EXPERTS)
+
+
+def masks_in(holders: Sequence[Any], tokens: Any, log_probs: Any) -> tuple[Ragged | None, Any]:
+    """Return the ids that each token was drawn from, if the engine tells, and the log-probs that go with them."""
+    found = _first_in(holders, "sampling_mask", "output_token_sampling_mask")
+    if found is None:
+        return None, log_probs
+    masks = field(found, "token_ids") or found
+    if len(masks) != len(tokens):
+        raise SampleError(f"the response has {len(masks)} sampling masks for {len(tokens)} tokens.")
+    for place, (token, mask) in enumerate(zip(tokens, masks, strict=True)):
+        if token not in (mask or ()):
+            raise SampleError(f"token {place} of the response is {token}, which is not in its own sampling mask.")
+    if _first_in(holders, "output_token_sampling_mask") is not None:
+        # SGLang's ordinary log-probs are from before top-p. These are one for each token, or for each id of its mask.
+        within = _first_in(holders, "output_token_sampling_logprobs")
+        if within is None or len(within) != len(tokens):
+            raise SampleError("the response has sampling masks, but not each token's log-prob within its mask.")
+        log_probs = [
+            own[mask.index(token)] if isinstance(own, list) else own
+            for token, mask, own in zip(tokens, masks, within, strict=True)
+        ]
+    return Ragged.of(masks).astype(SAMPLING_IDS.dtype), log_probs
 
 
 def checked_log_probs(values: Any) -> NDArray[Any]:
@@ -61,7 +113,7 @@ def check_one_rollout(count: int, records: dict[str, Any]) -> None:
         raise SampleError(f"one rollout_id would make {count} completions count as one episode. Leave it out.")
 
 
-def choice_samples(response: Any, prompt: Any, records: dict[str, Any]) -> list[Sample]:
+def choice_samples(response: Any, prompt: Any, routing: Channel | None, records: dict[str, Any]) -> list[Sample]:
     """Return a sample for each choice of a completion or a chat completion."""
     choices = required(response, "choices", fix="Pass a whole response that is not an error.")
     check_one_rollout(len(choices), records)
@@ -76,9 +128,11 @@ def choice_samples(response: Any, prompt: Any, records: dict[str, Any]) -> list[
             content = field(field(choice, "logprobs"), "content")
             if content is not None:
                 log_probs = [field(entry, "logprob") for entry in content]
-            versions = versions_in(field(choice, "meta_info"), choice, field(response, "metadata"))
+            holders = [field(choice, "meta_info"), choice, field(response, "metadata")]
+            if len(choices) == 1:
+                holders.append(field(response, "sglext"))
             finish = finish_reason_of(field(choice, "finish_reason"), field(choice, "matched_stop"))
-            samples.append(completion_sample(own_prompt, tokens, log_probs, finish, versions, records))
+            samples.append(completion_sample(own_prompt, tokens, log_probs, finish, holders, routing, records))
     return samples
 
 

@@ -18,7 +18,8 @@ from datastream.interop.incoming import (
     with_routing,
 )
 from datastream.interop.outgoing import ExportRow, export_rows, lost_shares, lost_weights, rewards_of
-from datastream.sample.channel import ADVANTAGES, LOSS_MASK, Channel
+from datastream.sample.channel import ADVANTAGES, LOSS_MASK, SAMPLING_IDS, Channel, merge_channels
+from datastream.sample.ragged import Ragged
 from datastream.sample.records import AdapterRef
 from datastream.sample.sample import Sample
 from datastream.sample.samples import Samples
@@ -29,6 +30,11 @@ __all__ = ["from_miles", "to_miles"]
 _ROUTES = "rollout_routed_experts"
 _IMAGES = "multimodal_train_inputs"
 _KEYS = {LOSS_MASK.name: "loss_masks", "old_log_probs": "log_probs", ROUTED_EXPERTS: _ROUTES}
+# Each keeps the ids that tokens were drawn from end to end, with the offsets of each token's.
+_MASK_KEYS = {
+    "miles": ("rollout_sampling_mask_ids", "rollout_sampling_mask_offsets"),
+    "slime": ("rollout_top_p_token_ids", "rollout_top_p_token_offsets"),
+}
 # Beside the channels: what is read, what repeats something that is read, and the rollout engine's statistics.
 _COLUMNS = "tokens response_lengths raw_reward rewards truncated rollout_ids sample_indices weight_versions metadata"
 _REPEATED = "total_lengths rollout_mask_sums prompt"
@@ -47,7 +53,16 @@ def to_miles(samples: Any, *, reward_key: str | None = None, may_lose: Iterable[
 
 def export(samples: Any, system: str, reward_key: str | None, may_lose: Iterable[str]) -> dict[str, list[Any]]:
     rows, channels = export_rows(samples)
-    data = _train_data(rows, channels, reward_key)
+    data = _train_data(rows, [channel for channel in channels if channel != SAMPLING_IDS], reward_key)
+    losses = [*lost_shares(samples), *lost_weights(rows, system)]
+    if SAMPLING_IDS in channels:
+        masks = list(map(_masks, rows))
+        is_open = [not own.lengths.all() for own in masks]
+        statement = f"have a token that was drawn from the whole vocabulary, but {system} takes masks for all or none."
+        losses += lost_in(SAMPLING_IDS.name, is_open, statement)
+        if not any(is_open):
+            ids, offsets = _MASK_KEYS[system]
+            data |= {ids: [own.flat for own in masks], offsets: [own.offsets for own in masks]}
     if ADVANTAGES in channels:
         flags = [_one_advantage(row) is None for row in rows]
         statement = f"have advantages that differ by token, but {system}'s GRPO takes one for a sample, here 0."
@@ -57,9 +72,15 @@ def export(samples: Any, system: str, reward_key: str | None, may_lose: Iterable
             f"have rewards but no advantages, so {system}'s GRPO would use each reward with no baseline. "
             "Call group_advantages first, unless its estimator is ppo or reinforce_plus_plus."
         )
-    lost_advantages = lost_in(ADVANTAGES.name, flags, statement)
-    refuse_losses([*lost_shares(samples), *lost_weights(rows, system), *lost_advantages], may_lose)
+    refuse_losses([*losses, *lost_in(ADVANTAGES.name, flags, statement)], may_lose)
     return data
+
+
+def _masks(row: ExportRow) -> Ragged:
+    """Return the response's masks. A token that is not trained gets itself alone, as none may be empty."""
+    tokens, is_trained = row.sample.tokens[row.prompt_length :].tolist(), row.covered(LOSS_MASK)
+    masks = zip(Ragged.of(row.covered(SAMPLING_IDS)).tolist(), tokens, is_trained, strict=True)
+    return Ragged.of([mask if trained else [token] for mask, token, trained in masks]).astype(np.int32)
 
 
 def _train_data(rows: list[ExportRow], channels: list[Channel], reward_key: str | None) -> dict[str, list[Any]]:
@@ -78,8 +99,9 @@ def _train_data(rows: list[ExportRow], channels: list[Channel], reward_key: str 
         "rollout_mask_sums": [int(targets[rollout]) for rollout in rollouts],
     }
     for channel in channels:
-        stop = -1 if channel.name == ROUTED_EXPERTS else None  # the last token is never routed
-        data[_KEYS.get(channel.name, channel.name)] = [row.covered(channel)[:stop] for row in rows]
+        data[_KEYS.get(channel.name, channel.name)] = [row.covered(channel) for row in rows]
+    if _ROUTES in data:  # the last token is never routed
+        data[_ROUTES] = [routes[:-1].astype(np.int32) for routes in data[_ROUTES]]
     if any(row.sample.weight_versions for row in rows):
         data["weight_versions"] = [list(map(str, row.sample.weight_versions)) for row in rows]
     if any(row.sample.adapter for row in rows):
@@ -120,6 +142,8 @@ def from_miles(
         fields = (item if isinstance(item, Mapping) else getattr(item, "__dict__", {}) for item in items)
         keys = {key for own in fields for key in own} - read
         left = {key: [field(item, key) for item in items] for key in keys}
+    if any(_masks_of(item) is not None for item in items):
+        channels = merge_channels(channels, [SAMPLING_IDS])
     samples = collect(lambda item: _sample(item, channels), items, channels)
     left = {key: column for key, column in left.items() if holds_something(column)}
     per_token = {key for key, column in left.items() if _is_per_token(column, samples)}
@@ -142,7 +166,8 @@ def _is_per_token(column: Any, samples: Samples) -> bool:
 
 
 def _channel_keys(channels: Iterable[Channel]) -> set[str]:
-    return {_IMAGES, *(key for c in channels for key in (c.name, _KEYS.get(c.name, c.name)))}
+    masks = ["rollout_sampling_mask", *_MASK_KEYS["miles"], *_MASK_KEYS["slime"]]
+    return {_IMAGES, *masks, *(key for c in channels for key in (c.name, _KEYS.get(c.name, c.name)))}
 
 
 def _flattened(items: Iterable[Any]) -> Iterator[Any]:
@@ -176,11 +201,28 @@ def _rows(data: Mapping[str, Any], group_size: int | None) -> list[dict[str, Any
     return rows
 
 
+def _masks_of(item: Any) -> Ragged | None:
+    held = field(item, "rollout_sampling_mask")
+    forms = [(field(item, ids), field(item, offsets)) for ids, offsets in _MASK_KEYS.values()]
+    for ids, offsets in [*forms, (field(held, "ids"), field(held, "offsets"))]:
+        if ids is not None and offsets is not None:
+            ids, offsets = as_numbers("the masks' ids", ids), as_numbers("the masks' offsets", offsets)
+            if offsets[:1].tolist() != [0] or offsets[-1] != len(ids) or (np.diff(offsets) < 0).any():
+                raise SampleError("the offsets of a sampling mask must rise from 0 to the count of its ids.")
+            return Ragged(offsets.astype(np.int64), ids)
+    if held is not None:
+        raise SampleError("rollout_sampling_mask has no ids and offsets. Pass the framework's train data instead.")
+    return None
+
+
 def _sample(item: Any, channels: Iterable[Channel]) -> Sample:
     if field(item, _IMAGES):
         raise SampleError("it has images or other inputs that are not tokens. Use Sample(images=...) for those.")
     length = required(item, "response_length", fix=_FIX)
     values = {c.name: field(item, c.name, _KEYS.get(c.name, c.name)) for c in channels}
+    masks = _masks_of(item)
+    if masks is not None:
+        values[SAMPLING_IDS.name] = masks
     if values.get(ROUTED_EXPERTS) is not None:
         routes = as_numbers(_ROUTES, values[ROUTED_EXPERTS])
         fill = next(channel.fill for channel in channels if channel.name == ROUTED_EXPERTS)

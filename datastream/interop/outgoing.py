@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from datastream.errors import SampleError
 from datastream.interop.differences import LostSignal, lost_in
 from datastream.rollout.groups import grouping_of
-from datastream.sample.channel import ADVANTAGES, LOSS_MASK, LOSS_WEIGHTS, Channel, merge_channels
+from datastream.sample.channel import ADVANTAGES, LOSS_MASK, LOSS_WEIGHTS, SAMPLING_IDS, Channel, merge_channels
 from datastream.sample.records import UNTRAINED_STATUSES, reward_value
 from datastream.sample.sample import Sample, covered_length, set_channels
 from datastream.sample.samples import Samples, SampleSequence
@@ -69,13 +69,17 @@ def _values(sample: Sample, channels: list[Channel]) -> dict[str, NDArray[Any]]:
     given, length = set_channels(sample), len(sample.tokens)
     values = {}
     for channel in channels:
-        values[channel.name] = row = np.full((length, *channel.shape), channel.fill, channel.dtype)
+        values[channel.name] = row = channel.filled(length)
         own = given.get(channel.name, channel.default)
-        if own is not None:
-            row[length - covered_length(channel, length, sample.response_length) :] = own
+        start = length - covered_length(channel, length, sample.response_length)
+        if own is not None and channel.is_ragged:
+            values[channel.name] = np.concatenate([row[:start], own])
+        elif own is not None:
+            row[start:] = own
     values[LOSS_MASK.name][length - sample.response_length :] = sample_targets(sample)
     for channel in channels:
-        if channel.default is None and channel.name not in given and values[LOSS_MASK.name].any():
+        is_missing = channel.default is None and channel.name not in given and channel != SAMPLING_IDS
+        if is_missing and values[LOSS_MASK.name].any():
             raise SampleError(f"{channel.name} is unset, but other samples set it. Set it, or export them separately.")
     return values
 

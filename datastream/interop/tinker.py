@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from datastream.errors import ConfigError, SampleError, check_choice
 from datastream.interop.differences import LostSignal, lost_in, refuse_losses
-from datastream.interop.incoming import collect, field, required, sample_of
+from datastream.interop.incoming import ROUTED_EXPERTS, collect, field, required, sample_of
 from datastream.interop.outgoing import ExportRow, export_rows, lost_by_imitation, lost_channel, lost_shares
-from datastream.sample.channel import ADVANTAGES, LOSS_MASK, LOSS_WEIGHTS
+from datastream.sample.channel import ADVANTAGES, LOSS_MASK, LOSS_WEIGHTS, SAMPLING_IDS
 from datastream.sample.sample import Sample
 from datastream.sample.samples import Samples
 from datastream.sample.values import as_numbers, naming_sample
@@ -58,6 +58,9 @@ def _losses(rows: list[ExportRow], loss_fn: str) -> Iterator[LostSignal]:
     yield from lost_channel(rows, "teacher_log_probs", "Tinker")
     if loss_fn == "cross_entropy":
         yield from lost_by_imitation(rows, "Tinker's cross_entropy")
+    else:
+        yield from lost_channel(rows, SAMPLING_IDS.name, "Tinker")
+        yield from lost_channel(rows, ROUTED_EXPERTS, "Tinker")
     if loss_fn == "dro":
         pulls = "but the penalty of Tinker's dro pulls every token at full weight towards its value in logprobs."
         masked = (not row.values[LOSS_MASK.name][1:].all() for row in rows)

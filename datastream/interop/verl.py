@@ -19,7 +19,7 @@ from datastream.interop.incoming import (
     status_of,
     with_routing,
 )
-from datastream.interop.outgoing import ExportRow, export_rows, lost_shares, lost_weights, rewards_of
+from datastream.interop.outgoing import ExportRow, export_rows, lost_channel, lost_shares, lost_weights, rewards_of
 from datastream.rollout.advantages import group_advantages
 from datastream.sample.channel import ADVANTAGES, LOSS_MASK, Channel
 from datastream.sample.records import UNTRAINED_STATUSES
@@ -70,7 +70,7 @@ def to_verl(
     ids = padded([row.sample.tokens for row in rows], pad_token_id, np.int64)
     arrays = {"input_ids": ids, "prompts": ids[:, :left], "responses": ids[:, left:]}
     arrays |= {"attention_mask": real.astype(np.int64), "position_ids": (real.cumsum(1) - 1).clip(0)}
-    for c in channels:
+    for c in (channel for channel in channels if not channel.is_ragged):
         dtype = np.int64 if c == LOSS_MASK else c.dtype
         array = padded([row.values[c.name] for row in rows], c.fill, dtype, c.shape)
         arrays[_KEYS.get(c.name, c.name)] = array[:, left:] if c.span == "response" else array
@@ -84,6 +84,9 @@ def to_verl(
     groups = _uids(rows)
     rollouts = _distinct_names([(row.sample.rollout_id, row.rollout) for row in rows])
     losses = [*lost_shares(samples), *lost_weights(rows, "verl"), *_lost_advantages(rows, groups, rewards)]
+    for channel in channels:
+        if channel.is_ragged:
+            losses += lost_channel(rows, channel.name, "verl")
     refuse_losses(losses, may_lose)
     records = {"uid": np.array(groups, object), "rollout_id": np.array(rollouts, object)}
     return {key: torch.tensor(array) for key, array in arrays.items()} | records

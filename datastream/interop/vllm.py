@@ -7,13 +7,16 @@ from datastream.errors import SampleError
 from datastream.interop import completions
 from datastream.interop.differences import warn
 from datastream.interop.incoming import field, required
+from datastream.sample.channel import Channel
 from datastream.sample.sample import Sample
 from datastream.sample.values import naming_sample
 
 __all__ = ["from_vllm"]
 
 
-def from_vllm(response: Any, *, teacher_of: Sample | None = None, **records: Any) -> list[Sample]:
+def from_vllm(
+    response: Any, *, routing: Channel | None = None, teacher_of: Sample | None = None, **records: Any
+) -> list[Sample]:
     """Return a sample for each completion of one request.
 
     Start vLLM with `--logprobs-mode processed_logprobs`. Its default log-probs are from before the temperature, and
@@ -21,6 +24,7 @@ def from_vllm(response: Any, *, teacher_of: Sample | None = None, **records: Any
 
     Args:
         response: A `RequestOutput`, or the server's completion or chat completion, as an object or as parsed JSON.
+        routing: The model's `routing_channel`, which is needed if the response has `routed_experts`.
         teacher_of: A sample whose tokens were the request's prompt. The result is then that sample alone, with the
             response's `prompt_logprobs` as its `teacher_log_probs`.
         records: Fields for every sample, such as `group_id`, `adapter` or `weight_versions`.
@@ -31,9 +35,9 @@ def from_vllm(response: Any, *, teacher_of: Sample | None = None, **records: Any
         return [_scored(response, replace(teacher_of, **records))]
     outputs = field(response, "outputs")
     if outputs is None:
-        samples = completions.choice_samples(response, None, records)
+        samples = completions.choice_samples(response, None, routing, records)
     else:
-        samples = _generated(response, outputs, records)
+        samples = _generated(response, outputs, routing, records)
     warn(completions.unread_signal([response]))
     return samples
 
@@ -51,7 +55,7 @@ def _scored(response: Any, sample: Sample) -> Sample:
     return completions.with_teacher(sample, field(holder, "prompt_token_ids") or sample.tokens, log_probs)
 
 
-def _generated(response: Any, outputs: Any, records: dict[str, Any]) -> list[Sample]:
+def _generated(response: Any, outputs: Any, routing: Channel | None, records: dict[str, Any]) -> list[Sample]:
     prompt = required(response, "prompt_token_ids", fix="A prompt of embeddings cannot be a sample.")
     completions.check_one_rollout(len(outputs), records)
     samples = []
@@ -59,8 +63,7 @@ def _generated(response: Any, outputs: Any, records: dict[str, Any]) -> list[Sam
         with naming_sample(number):
             tokens, finish = required(output, "token_ids", fix="Pass a RequestOutput."), field(output, "finish_reason")
             log_probs = _sampled_log_probs(tokens, field(output, "logprobs"))
-            versions = completions.versions_in(output)
-            samples.append(completions.completion_sample(prompt, tokens, log_probs, finish, versions, records))
+            samples.append(completions.completion_sample(prompt, tokens, log_probs, finish, [output], routing, records))
     return samples
 
 

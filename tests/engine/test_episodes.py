@@ -146,6 +146,20 @@ def test_a_finished_episode_outlasts_the_queue_and_the_recorder(servers, spy, tm
     assert trained_terms(open_dataset(tmp_path / "queue")) == sampled_terms(spy.chats)
 
 
+def test_an_episode_that_reached_the_queue_just_before_a_kill_is_not_put_twice(servers, spy, queue, monkeypatch):
+    async def never_recorded(*_):
+        pass
+
+    first = servers.recorder(spy.url, queue=queue.url)
+    with monkeypatch.context() as patch:
+        patch.setattr(RecorderState, "mark_delivered", never_recorded)
+        episode = play(Recorder(first.url), 1, group_id="q", group_size=1)
+        first.stop()
+    again = servers.recorder(spy.url, queue=queue.url, port=first.port)
+    assert post(f"{again.url}/episodes/{episode.id}/finish", {"reward": 1}, access.user_token())[0] == 200
+    assert Recorder(again.url).status()["samples"] == len(queue.samples()) == 1
+
+
 def test_failed_and_abandoned_episodes_let_their_group_go_on(servers, spy, queue):
     recorder = Recorder(servers.recorder(spy.url, queue=queue.url, episode_timeout=2).url)
     group = {"group_id": "q", "group_size": 6}

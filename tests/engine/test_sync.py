@@ -100,6 +100,14 @@ def test_an_engine_that_restarts_is_given_the_weights_again(servers, engine, spy
     assert routes.index(LOAD if lora else "/resume") < routes.index("/v1/chat/completions")
 
 
+def test_a_dataset_is_not_sampled_from_an_adapter_that_a_run_has_left(servers, engine, spy, tmp_path):
+    left = "datastream-9-0123abcd"
+    engine.models[left] = engine.models[engine.name]
+    with Recorder(servers.recorder(spy.url, out=tmp_path / "data").url).episode() as episode:
+        ask(episode, "Hi"), ask(episode, "Ho", model=left)
+    assert [request["model"] for request in spy.requests()] == [engine.name, left]
+
+
 def refused_call(recorder):
     with pytest.raises(openai.InternalServerError) as error, recorder.episode() as episode:
         ask(episode, "Hi")

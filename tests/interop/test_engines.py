@@ -1,12 +1,17 @@
+import base64
+import io
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from datastream import DatastreamWarning, Sample
+from datastream import DatastreamWarning, Sample, Samples
 from datastream.errors import SampleError
+from datastream.interop.routing import routing_channel
 from datastream.interop.sglang import from_sglang
 from datastream.interop.vllm import from_vllm
+from datastream.sample.channel import SAMPLING_IDS
 
 EXPECTED = Sample([1, 2, 3, 4], 2, rollout_log_probs=[-0.5, -2], group_id="g")
 CONTENT = {"content": [{"token": "a", "logprob": -0.5}, {"token": "b", "logprob": -2.0}]}
@@ -97,6 +102,61 @@ def test_a_teachers_prompt_log_probs_land_on_the_tokens_that_they_describe(conve
     assert convert(response, teacher_of=EXPECTED) == [replace(EXPECTED, teacher_log_probs=[-3, -4])]
 
 
+ROUTING = routing_channel({"num_hidden_layers": 2, "num_experts_per_tok": 2, "num_experts": 128})
+ROUTES = np.arange(116, 128).reshape(3, 2, 2)
+RAW_ROUTES = base64.b64encode(ROUTES.astype("<i4").tobytes()).decode()
+
+
+def as_npy(array):
+    file = io.BytesIO()
+    np.save(file, array)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+@pytest.mark.parametrize(("experts", "dtype"), [(8, "int8"), (128, "int8"), (129, "int16"), (2**15 + 1, "int32")])
+def test_routing_has_the_smallest_signed_dtype_for_the_models_experts(experts, dtype):
+    config = SimpleNamespace(num_hidden_layers=3, num_experts_per_tok=2, n_routed_experts=experts)
+    channel = routing_channel({"text_config": config})
+    assert (channel.dtype.name, channel.shape) == (dtype, (3, 2))
+
+
+@pytest.mark.parametrize(
+    ("convert", "response"),
+    [
+        (from_vllm, completion(routed_experts=as_npy(ROUTES.astype(np.uint8)))),
+        (from_vllm, completion(routed_experts=ROUTES)),
+        (from_sglang, generated(routed_experts=RAW_ROUTES) | {"prompt_token_ids": [1, 2]}),
+        (from_sglang, completion() | {"sglext": {"routed_experts": RAW_ROUTES}}),
+    ],
+)
+def test_each_input_token_gets_its_experts_and_the_last_token_none(convert, response):
+    (sample,) = Samples(convert(response, routing=ROUTING), [ROUTING])
+    assert sample.channels["routed_experts"].tolist() == [*ROUTES.tolist(), [[-1, -1], [-1, -1]]]
+    with pytest.raises(SampleError, match=r"sample 0: .*pass routing="):
+        convert(response)
+    with pytest.raises(SampleError, match=r"sample 0: routed_experts has the shape .* need \(3, 4, 2\)"):
+        convert(
+            response, routing=routing_channel({"num_hidden_layers": 4, "num_experts_per_tok": 2, "num_experts": 128})
+        )
+
+
+@pytest.mark.parametrize(
+    ("convert", "masks"),
+    [
+        (from_vllm, {"sampling_mask": [[9, 3], [4]], "logprobs": {"token_logprobs": [-0.25, 0]}}),
+        (from_sglang, {"output_token_sampling_mask": [[9, 3], [4]], "output_token_sampling_logprobs": [-0.25, 0]}),
+        (
+            from_sglang,
+            {"output_token_sampling_mask": [[9, 3], [4]], "output_token_sampling_logprobs": [[-2, -0.25], [0]]},
+        ),
+    ],
+)
+def test_masks_come_with_the_log_probs_from_within_them(convert, masks):
+    response = completion(**masks) if convert is from_vllm else generated(**masks) | {"prompt_token_ids": [1, 2]}
+    (sample,) = Samples(convert(response), [SAMPLING_IDS])
+    assert (sample.channels["sampling_ids"].tolist(), sample.rollout_log_probs.tolist()) == ([[9, 3], [4]], [-0.25, 0])
+
+
 def test_sglang_gives_every_weight_version_that_sampled_a_completion():
     spans = [{"version": "6", "start": 0, "end": 1}, {"version": "7", "start": 1, "end": 2}]
     response = [generated(weight_version="7"), generated(weight_version="7", weight_versions=spans)]
@@ -107,9 +167,7 @@ def test_sglang_gives_every_weight_version_that_sampled_a_completion():
 @pytest.mark.parametrize(
     ("convert", "response", "key"),
     [
-        (from_vllm, completion(routed_experts=[[[0, 3]]] * 3), "routed_experts"),
         (from_vllm, completion(prompt_logprobs=[None, {"2": {"logprob": -1}}]), "prompt_logprobs"),
-        (from_sglang, generated(routed_experts="AAAA") | {"prompt_token_ids": [1, 2]}, "routed_experts"),
         (from_sglang, [generated(hidden_states=[[0.0]]) | {"prompt_token_ids": [1, 2]}], "hidden_states"),
     ],
 )
@@ -139,6 +197,9 @@ def test_a_request_that_was_aborted_before_its_first_token_is_a_sample_without_a
         (lambda: from_vllm({"prompt_logprobs": PLACES[::-1]}, teacher_of=EXPECTED), "lacks the log-prob"),
         (lambda: from_sglang(generated(input_token_logprobs=INPUTS[:3]), teacher_of=EXPECTED), "other tokens"),
         (lambda: from_sglang(generated(input_token_logprobs=INPUTS[3:]), teacher_of=EXPECTED), "lacks the log-prob"),
+        (lambda: from_vllm(completion(sampling_mask=[[3], [5]])), "sample 0: token 1 .* not in its own sampling mask"),
+        (lambda: from_sglang(generated(output_token_sampling_mask=[[3], [4]]), [1, 2]), "within its mask"),
+        (lambda: from_vllm(completion(routed_experts=ROUTES + 1), routing=ROUTING), "sample 0: routed_experts.*128"),
         (lambda: from_vllm({"error": {"message": "no such model"}}), "has no choices"),
         (lambda: from_vllm([completion()]), "each request's output by itself"),
         (lambda: from_sglang(generated()), "as prompt_tokens"),

@@ -16,14 +16,14 @@ from datastream.interop.tinker import from_tinker, to_tinker
 from datastream.interop.trl import from_trl, to_trl
 from datastream.interop.verl import from_verl, to_verl
 from datastream.rollout import group_advantages
-from datastream.sample.channel import BUILT_IN
+from datastream.sample.channel import BUILT_IN, SAMPLING_IDS
 from tests.oracle import channel_values, target_positions
 from tests.strategies import USER_CHANNELS, random_samples
 
 ENTROPY, _, ROUTES, _ = USER_CHANNELS
 SIGNAL = [BUILT_IN[name] for name in ("loss_weights", "advantages", "rollout_log_probs", "ref_log_probs")] + [ENTROPY]
 # These samples have signal that no framework's own loss reads. test_differences.py is about the refusals.
-ANY = ["loss_weights", "advantages", "rewards", "teacher_log_probs"]
+ANY = ["loss_weights", "advantages", "rewards", "teacher_log_probs", "routed_experts"]
 
 
 def _complete(sample, rng):
@@ -101,6 +101,25 @@ def test_the_frameworks_own_samples_are_read_with_their_records():
         to_miles([Sample([1], 0), *from_miles([second])])
     with pytest.raises(SampleError, match="sample 1: it has images"):
         from_miles([first, second | {"multimodal_train_inputs": {"pixel_values": 1}}])
+
+
+@pytest.mark.usefixtures("tinker")
+@pytest.mark.parametrize(("export", "key"), [(to_miles, "rollout_sampling_mask"), (to_slime, "rollout_top_p_token")])
+def test_masks_go_to_and_from_the_keys_that_each_framework_reads(export, key):
+    signal = {"loss_mask": [1, 0, 1], "advantages": [1, 1, 1], "rollout_log_probs": [-1, 0, -1]}
+    sample = Sample([1, 2, 3, 4], 3, **signal, channels={"sampling_ids": [[2, 7], [], [8, 4, 9]]})
+    masked = Samples([sample], [SAMPLING_IDS])
+    data = export(masked)
+    assert (data[f"{key}_ids"][0].tolist(), data[f"{key}_offsets"][0].tolist()) == ([2, 7, 3, 8, 4, 9], [0, 2, 3, 6])
+    assert from_miles(data)[0].channels["sampling_ids"].tolist() == [[2, 7], [3], [8, 4, 9]]
+    with pytest.raises(SampleError, match="must rise from 0"):
+        from_miles(data | {f"{key}_offsets": [[0, 2, 3, 7]]})
+    mixed = Samples([sample, replace(sample, channels={})], [SAMPLING_IDS])
+    for other, samples in ((export, mixed), (to_verl, masked), (to_tinker, masked)):
+        with pytest.raises(ConfigError, match="would lose sampling_ids"):
+            other(samples, may_lose=["advantages"])
+    assert f"{key}_ids" not in export(mixed, may_lose=["sampling_ids"])
+    assert to_trl(masked, may_lose=["advantages"])[0]["sampling_ids"] == [[], [2, 7], [], [8, 4, 9]]
 
 
 def test_signal_that_a_framework_would_not_use_is_not_lost_in_silence():
