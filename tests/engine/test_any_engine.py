@@ -117,17 +117,21 @@ def test_an_engine_as_its_own_teacher_gives_the_log_probs_that_it_sampled_with(s
     assert max(gaps) < (LIMIT if URL else 1e-4)
 
 
-def test_the_engine_passes_the_check_of_its_temperature_and_tells_that_it_is_idle(servers, spy):
-    async def look():
+def asked(servers, url, question):
+    async def run():
         async with new_session() as session:
-            engine = await connect(session, spy.url)
-            await engine.check_log_probs_follow_temperature()
-            text = await engine.text_of(spy.log[-1]["response"]["prompt_token_ids"])
-            return await engine.is_done_with_unloaded(), text
+            return await question(await connect(session, url))
 
-    is_idle, text = servers.run(look())
-    assert is_idle
-    assert "Hi" in text
+    return servers.run(run())
+
+
+def test_the_engine_passes_the_check_of_its_temperature(servers, spy):
+    asked(servers, spy.url, lambda engine: engine.check_log_probs_follow_temperature())
+    assert [request["temperature"] for request in spy.requests()] == [1, 0.5]
+
+
+def test_an_idle_engine_lets_old_adapters_be_deleted(servers, live_spy):
+    assert asked(servers, live_spy.url, lambda engine: engine.is_done_with_unloaded())
 
 
 @pytest.mark.parametrize("kind", ["adapter", "full"])
