@@ -104,7 +104,7 @@ class Painter:
 
     def _values(self, sample: Sample) -> NDArray[np.float64]:
         values = np.full(len(sample.tokens), np.nan)
-        given = set_channels(sample).get(self.channel.name, self.channel.default)
+        given: Any = set_channels(sample).get(self.channel.name, self.channel.default)
         if given is not None:
             given = Ragged.of(given).lengths if self.channel.is_ragged else given
             values[0 if self.channel.span == "tokens" else len(values) - sample.response_length :] = given

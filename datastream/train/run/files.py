@@ -65,7 +65,7 @@ def _wait_for_all_ranks() -> None:
     """Nodes that share no cache each convert for themselves, and may end further apart than a collective waits."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return
-    from torch.distributed import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     forever = datetime.timedelta(days=24)  # the most that fits its count of milliseconds
     store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False, timeout=forever)
