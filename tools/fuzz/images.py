@@ -14,7 +14,7 @@ import msgspec
 import pyarrow as pa
 from PIL import Image
 
-from datastream import DataStream, DatastreamError, Samples, open_dataset, wire, write_dataset
+from datastream import DataStream, DatastreamError, DatastreamWarning, Samples, open_dataset, wire, write_dataset
 from datastream.convert import Converter, convert_dataset, dataset_stats, export_dataset, show_html
 from datastream.errors import ConvertError, WireError
 from tests.images import FAMILIES, drawn, tiny_processor
@@ -67,7 +67,8 @@ def _stream(samples, rng):
 
 def _converts_or_is_bad(converter, record, rng):
     try:
-        samples = converter.samples(record)
+        with warnings.catch_warnings(action="ignore", category=DatastreamWarning):
+            samples = converter.samples(record)
     except DatastreamError as error:
         assert isinstance(error, ConvertError), f"it would stop the whole run: {error}"  # noqa: PT017
         raise
