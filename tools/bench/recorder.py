@@ -157,7 +157,7 @@ def measure(scratch, engine, queue, scale, rounds):
 
     for is_forked in (False, True):
         for turns in (25, 100):
-            state, episodes = scratch / f"{turns}-{is_forked}", max(round(2000 * scale / turns), 1)
+            state, episodes = scratch / f"{turns}-{is_forked}", max(round(1000 * scale / turns), 1)
             with recorder(state, engine, queue) as (url, pid):
                 asyncio.run(leave_open(url, 1, turns, is_forked))
                 before = resident_bytes(pid), stored_bytes(state)
