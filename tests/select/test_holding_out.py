@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from datastream import Sample, write_dataset
+from datastream import Sample, open_dataset, write_dataset
+from datastream.select.splitting import split
 from tests.train.plain import fresh
+from tools.export_schemas import FOLDER
 
 
 @pytest.fixture
@@ -50,3 +52,24 @@ def test_a_share_that_cannot_be_held_out_is_refused(train):
     assert "between 0 and 1" in train("one", "a --eval-share 5")
     assert "for b, eval_share is 0.9, which takes all 3 groups" in train("one", "b --eval-share 0.9")
     assert "is a queue" in train("one", "grpc://127.0.0.1:1 --eval-share 0.1")
+
+
+def test_a_released_run_resumes_on_its_own_split_again_and_again(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("data", "model"):
+        shutil.copytree(FOLDER / "golden" / "v1" / "training" / name, name)
+    shutil.copytree(FOLDER / "golden" / "v2" / "held-out-run", "run")
+
+    def losses():
+        lines = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
+        return [line[name] for line in lines for name in ("loss", "eval_loss")]
+
+    released, data = losses(), open_dataset("data")
+    assert split(data, 0.5, 4)[1] != split(data, 0.5, 4, released=True)[1]
+    line = "data --model model --out run --eval-share 0.5 --seed 4 --batch-size 1 --steps 4"
+    line += " --save-every 2 --eval-every 1"
+    for _ in range(2):
+        status, _, error = run("train", *line.split(), "--resume")
+        assert status == 0, error
+        assert losses() == pytest.approx(released, rel=1e-5)
+        shutil.rmtree("run/checkpoints/000004")
