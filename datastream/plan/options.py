@@ -13,6 +13,7 @@ KeepGroups = bool | Literal["step"]
 class PlanOptions:
     batch_size: int | None = None
     step_tokens: int | None = None
+    max_rollouts: int | None = None
     max_length: int | None = None
     overlong: Overlong = "error"
     fill: bool = False
@@ -27,12 +28,14 @@ class PlanOptions:
     def __post_init__(self) -> None:
         if (self.batch_size is None) == (self.step_tokens is None):
             raise ConfigError("batch_size and step_tokens each set the size of a step. Give one of them.")
-        for name in ("batch_size", "step_tokens", "max_length", "lanes"):
+        for name in ("batch_size", "step_tokens", "max_rollouts", "max_length", "lanes"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         check_count("shuffle_window", self.shuffle_window)
         check_count("seed", self.seed, minimum=0)
         check_choice("overlong", self.overlong, get_args(Overlong))
+        if self.max_rollouts and not self.step_tokens:
+            raise ConfigError("max_rollouts limits a step of step_tokens. Give that, or batch_size alone.")
         if self.fill and (self.step_tokens or 0) < 2:
             raise ConfigError("fill cuts documents so that each step has step_tokens. Give step_tokens, of 2 or more.")
         if self.overlong == "split" and (self.max_length or 0) < 2:

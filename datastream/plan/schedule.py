@@ -266,14 +266,16 @@ class WalkedSchedule(Schedule):
         totals = np.append(0, self._unit_tokens.take(units).cumsum(dtype=np.int64)).data
         # `limit` is the total at which the open step is full. No step is empty: a unit fits in one, or can be cut.
         cuts, given, total = [0], [first_given], totals[-1]
-        limit, place = max(first_given - 1, 0) + budget, 0
-        while total > limit:
-            place = bisect_right(totals, limit, place) - 1
+        limit, most = max(first_given - 1, 0) + budget, int(self._options.max_rollouts or len(units))
+        while total > limit or len(units) > cuts[-1] + most:
+            place = bisect_right(totals, limit, cuts[-1]) - 1
             used = limit - totals[place] if fills else 0
+            if place >= cuts[-1] + most:
+                place, used = cuts[-1] + most, 0
             cuts.append(place)
             given.append(used)
             limit = totals[place] + budget + (used and used - 1)
-        return cuts, given, total == limit
+        return cuts, given, total == limit or len(units) - cuts[-1] == self._options.max_rollouts
 
 
 def _no_step(units: int, options: PlanOptions) -> ConfigError:

@@ -40,6 +40,7 @@ class DataStream(StepSequence[Batch]):
         batch_size: Conversations or episodes in one optimizer step, over all GPUs; 32 by default. Samples with the
             same `rollout_id` count as one.
         step_tokens: Instead of `batch_size`: a step takes rollouts as long as it stays within this many tokens.
+        max_rollouts: With `step_tokens`: a step also ends when it has this many rollouts.
         max_length: The most tokens in a sample. By default, the length of the longest.
         overlong: What happens to a longer sample: `"error"`, `"truncate"`, or `"drop"` with all of its rollout.
             `"split"` cuts a document into pieces, each of which then counts as a sample.
@@ -73,6 +74,7 @@ class DataStream(StepSequence[Batch]):
         batch_size: int | None = None,
         *,
         step_tokens: int | None = None,
+        max_rollouts: int | None = None,
         max_length: int | None = None,
         overlong: Overlong = "error",
         fill: bool = False,
@@ -98,6 +100,7 @@ class DataStream(StepSequence[Batch]):
         options = PlanOptions(
             batch_size=DEFAULT_BATCH_SIZE if batch_size is None and step_tokens is None else batch_size,
             step_tokens=step_tokens,
+            max_rollouts=max_rollouts,
             max_length=max_length,
             overlong=overlong,
             fill=fill,

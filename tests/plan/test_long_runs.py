@@ -157,19 +157,19 @@ def test_a_run_resumes_with_a_new_source_and_other_shares_ahead(
         assert planned(after, state_at(before, options, stop)) == (length, whole[stop:])
 
 
-def test_fill_is_a_plain_loop_over_the_tokens():
+@pytest.mark.parametrize(("size", "most"), [(5, None), (20, 2)])
+def test_fill_is_a_plain_loop_over_the_tokens(size, most):
     data, expected = documents(30), [[]]
     for sample in data:
         rest = sample.tokens.tolist()
         while rest:
-            if sum(map(len, expected[-1])) == 5:
+            if sum(map(len, expected[-1])) == size or len(expected[-1]) == most:
                 expected.append([])
-            room = 5 - sum(map(len, expected[-1]))
+            room = size - sum(map(len, expected[-1]))
             expected[-1].append(tuple(rest[:room]))
             rest = rest[room - 1 :] if len(rest) > room else []
-    stream = DataStream(data, step_tokens=5, fill=True, shuffle=False, layout="packed")
+    stream = DataStream(data, step_tokens=size, max_rollouts=most, fill=True, shuffle=False, layout="packed")
     assert [pieces(step) for step in stream.steps()] == expected
-    assert any(len(step[-1]) == 1 for step in expected)
 
 
 @pytest.mark.parametrize("by", ["samples", "tokens"])
@@ -251,7 +251,7 @@ def test_rollouts_that_fit_stay_whole_beside_split_documents():
     ]
 
 
-@pytest.mark.parametrize("change", [{"fill": False}, {"lanes": 3}])
+@pytest.mark.parametrize("change", [{"fill": False}, {"lanes": 3}, {"max_rollouts": 4}])
 def test_a_state_notices_fill_and_lanes_and_has_the_released_keys(corpora, change):
     options = {"step_tokens": 60, "fill": True, "lanes": 2}
     state = state_at(corpora[0], options, 3)

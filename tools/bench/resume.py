@@ -1,22 +1,34 @@
-"""In a new process: open a dataset, load a state from the middle of the third epoch, and make the first batch."""
+"""In a new process: open the data, load a state from the middle of the third epoch, and make the first batch."""
 
 import statistics
 import time
 import tracemalloc
 
-from datastream import DataStream, open_dataset, write_dataset
+from datastream import DataStream, Mixture, open_dataset, write_dataset
 from tools.bench.processes import in_new_process
 from tools.bench.workloads import Workload
 
-STEP_SIZES = [{"batch_size": 256}, {"step_tokens": 8192}]
+SCHEDULE = {0: [9, 1], 500: [1, 1], 5000: [1, 3]}
+CASES = {
+    "batch_size": ({"batch_size": 256}, None),
+    "step_tokens": ({"step_tokens": 8192}, None),
+    "batch_size, two sources on a schedule": ({"batch_size": 256}, "samples"),
+    "step_tokens, two sources on a schedule": ({"step_tokens": 8192}, "tokens"),
+}
 
 
-def resume(path, options, state):
-    """Return the seconds until the dataset is open, and until the first batch is there."""
+def data_at(folder, by):
+    if by is None:
+        return open_dataset(folder / "whole")
+    return Mixture([open_dataset(folder / "half") for _ in range(2)], SCHEDULE, by=by)
+
+
+def resume(folder, by, options, state):
+    """Return the seconds until the data is open, and until the first batch is there."""
     start = time.perf_counter()
-    dataset = open_dataset(path)
+    data = data_at(folder, by)
     opened = time.perf_counter()
-    loader = DataStream(dataset, epochs=3, layout="packed", **options).loader()
+    loader = DataStream(data, epochs=3, layout="packed", **options).loader()
     loader.load_state_dict(state)
     assert next(iter(loader)).step == state["step"]
     return opened - start, time.perf_counter() - start
@@ -29,17 +41,17 @@ def peak_bytes(*arguments):
 
 
 def run(scratch, scale, rounds):
-    for samples in (int(1e6 * scale), int(1e7 * scale)):
-        path = scratch / str(samples)
-        write_dataset(path, Workload("tiny", samples, 16, 64, 256).generate(channels=()))
-        for options in STEP_SIZES:
-            stream = DataStream(path, epochs=3, **options)
-            state = stream[len(stream) * 5 // 6 :].loader().state_dict()
-            opened, first = zip(*(in_new_process(resume, path, options, state) for _ in range(rounds)), strict=True)
-            yield {
-                "samples": f"{samples:,}",
-                "step": "{}={}".format(*next(iter(options.items()))),
-                "ms to open": f"{statistics.median(opened) * 1000:.1f}",
-                "s to the first batch": f"{statistics.median(first):.2f}",
-                "peak bytes a sample": f"{in_new_process(peak_bytes, path, options, state) / samples:.0f}",
-            }
+    samples = int(1e7 * scale)
+    for name, count in (("whole", samples), ("half", samples // 2)):
+        write_dataset(scratch / name, Workload("tiny", count, 16, 64, 256).generate(channels=()))
+    for name, (options, by) in CASES.items():
+        stream = DataStream(data_at(scratch, by), epochs=3, **options)
+        arguments = scratch, by, options, stream[len(stream) * 5 // 6 :].loader().state_dict()
+        opened, first = zip(*(in_new_process(resume, *arguments) for _ in range(rounds)), strict=True)
+        yield {
+            "samples": f"{samples:,}",
+            "step": name,
+            "ms to open": f"{statistics.median(opened) * 1000:.1f}",
+            "s to the first batch": f"{statistics.median(first):.2f}",
+            "peak bytes a sample": f"{in_new_process(peak_bytes, *arguments) / samples:.0f}",
+        }

@@ -71,7 +71,7 @@ def export_dataset(
         raise ConfigError(f"cannot export to {shown}. Name a local .jsonl file, a .parquet file, or a folder.")
     _check_kind(dataset, kind, labels=labels, records=records)
     if labels:
-        _check_labels_suffice(dataset, may_lose)
+        check_labels_suffice(dataset, may_lose)
     if records:
         check_may_lose("records hold only text, so the export would lose", lost_channels(dataset), may_lose)
     with _only_export(path if kind else path / "train"):
@@ -106,7 +106,7 @@ def _check_kind(dataset: Dataset, kind: str, *, labels: bool, records: bool) -> 
         raise ConfigError(f"an export has its own column {min(taken)}, so no channel can have that name. Rename it.")
 
 
-def _check_labels_suffice(dataset: Dataset, may_lose: str | Iterable[str]) -> None:
+def check_labels_suffice(dataset: Dataset, may_lose: str | Iterable[str]) -> None:
     """A trainer that reads only labels imitates every sample, and gives each trained token the weight 1."""
     lost = [channel.name for channel in (LOSS_WEIGHTS, ADVANTAGES) if _has_signal(dataset, channel)]
     problem = imitation_problem(dataset)

@@ -91,7 +91,7 @@ class Builder:
         """Return a builder of one step, or a part of one, that takes the values of its samples from `samples`."""
         source = Source(samples)
         size: dict[str, Any] = {"batch_size": len(samples), "step_tokens": None, "fill": False, "drop_last": False}
-        options = dataclasses.replace(self.planner.options, **size, lanes=None)
+        options = dataclasses.replace(self.planner.options, **size, max_rollouts=None, lanes=None)
         planner = plan_source(source, options)
         widest = self.splitter.geometry.widest_slot(planner.longest)
         return dataclasses.replace(

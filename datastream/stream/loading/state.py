@@ -57,6 +57,7 @@ class _Notes(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     pass_number: int = 0
     lanes: int = 1
     fill: bool = False
+    max_rollouts: int | None = None
     shortcuts: _Shortcuts | None = None
     checksum: int = zlib.crc32(b"null")
 
@@ -138,8 +139,8 @@ def state_of(builder: Builder, step: int, stride: int, pass_number: int, fingerp
         steps = builder.epochs and schedule.steps_before(builder.epochs)
         epochs = builder.epochs and int(builder.epochs)
         shortcuts = _Shortcuts(landmark, _cost_name(builder, schedule), _plan_hash(builder), epochs, steps)
-    notes = msgspec.structs.replace(
-        _options_in_notes(builder.planner), pass_number=pass_number, shortcuts=shortcuts, checksum=_checksum(shortcuts)
+    notes = _Notes(
+        pass_number, **_options_in_notes(builder.planner), shortcuts=shortcuts, checksum=_checksum(shortcuts)
     )
     state = past.state(step, stride)
     data = fingerprint or state.data
@@ -211,9 +212,8 @@ class SavedPlace:
                 advice += f" The run so far has mixed by size, and these sources have the sizes {past.sizes()}."
         if saved.stride != stride:
             changes.append(f"its slice of the steps had the stride {saved.stride}, and this one has {stride}")
-        then = msgspec.structs.asdict(saved) | {"lanes": self._notes.lanes, "fill": self._notes.fill}
-        options = _options_in_notes(planner)
-        now = msgspec.structs.asdict(past.state(saved.step, stride)) | {"lanes": options.lanes, "fill": options.fill}
+        then = msgspec.structs.asdict(saved) | msgspec.structs.asdict(self._notes)
+        now = msgspec.structs.asdict(past.state(saved.step, stride)) | _options_in_notes(planner)
         for name, value in now.items():
             if then[name] != value and name not in ("format_version", "stride", "data", "mixture"):
                 changes.append(f"{name} was {then[name]!r} and is now {value!r}")
@@ -241,8 +241,10 @@ def _checksum(shortcuts: _Shortcuts | None) -> int:
     return zlib.crc32(msgspec.json.encode(shortcuts))
 
 
-def _options_in_notes(planner: Planner) -> _Notes:
-    return _Notes(lanes=int(planner.options.lanes or 1), fill=bool(planner.options.fill))
+def _options_in_notes(planner: Planner) -> dict[str, Any]:
+    options = planner.options
+    most = options.max_rollouts and int(options.max_rollouts)
+    return {"lanes": int(options.lanes or 1), "fill": bool(options.fill), "max_rollouts": most}
 
 
 def _cost_name(builder: Builder, schedule: WalkedSchedule) -> str:
