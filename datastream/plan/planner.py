@@ -268,15 +268,15 @@ class Planner:
             # By change, not by id: a mixture may bring one rollout twice into a step.
             changes = (np.diff(places) != 0) | (np.diff(self.index.rollout[samples]) != 0)
             rollouts = np.concatenate([[0], np.cumsum(changes)])
-        lengths = (self.index.length if self._cut_lengths is None else self._cut_lengths).take(samples)
+        whole = (self.index.length if self._cut_lengths is None else self._cut_lengths).take(samples)
         lanes = None if self._shard_lanes is None else self.lanes_of(units.take(places))
         if not self.makes_pieces:
-            lengths = np.minimum(lengths, self.max_length, dtype=np.int64)
+            lengths = np.minimum(whole, self.max_length, dtype=np.int64)
             return PlannedStep(epoch, samples, lengths, places, rollouts, lanes=lanes)
         starts = np.zeros_like(samples)
         if self.units.offsets is not None:
             starts += self.units.offsets.take(members)
-        lengths = np.minimum(lengths - starts, self.max_length)
+        lengths = np.minimum(whole - starts, self.max_length)
         if last_until is not None:
             lengths[-1] = last_until
         starts[0] += first_from

@@ -40,7 +40,7 @@ class Rows(NamedTuple):
     def values(self, place: int, channel: Channel) -> NDArray[Any] | None:
         """Return one sample's values from position 0 or from the end of its prompt, or None if it leaves them unset."""
         column = self.chunks[self.places[place]].columns.get(channel.name)
-        values = None if column is None else column.row(self.rows[place])
+        values: NDArray[Any] | None = None if column is None else column.row(self.rows[place])
         if values is None or self.starts is None or channel.span == "response":
             return values
         return values[self.starts[place] :]

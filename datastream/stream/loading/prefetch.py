@@ -84,7 +84,7 @@ class Prefetcher:
         if lanes is None:
             return items
         team = self._parallel.dp_rank * self._teams // self._parallel.dp_size
-        return items[(lanes == EVERY_LANE) | (lanes * self._teams // self._lanes == team)]
+        return items.compress((lanes == EVERY_LANE) | (lanes * self._teams // self._lanes == team))
 
     def _remote_shards(self, samples: NDArray[np.int64]) -> list[int]:
         """Return the remote shards of some samples, in the order of their first use."""

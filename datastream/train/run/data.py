@@ -11,6 +11,7 @@ from datastream.store.subset import Subset
 from datastream.train.config import TrainConfig
 from datastream.train.run.config_file import RunRecord
 from datastream.train.run.files import converted, is_raw
+from datastream.wire.history import check_has_no_evaluation
 
 
 def queue_url(config: TrainConfig) -> str | None:
@@ -33,7 +34,10 @@ def open_data(config: TrainConfig, resume: bool = False) -> SampleSequence:
     if not config.sources:
         raise ConfigError("there is no data to train on. Give DATA, or set data in the config file.")
     shares = config.dataset_shares
-    datasets: list[SampleSequence] = [_open_source(source, config) for source in config.sources]
+    stored = [_open_source(source, config) for source in config.sources]
+    for dataset in stored:
+        check_has_no_evaluation(dataset)
+    datasets: list[SampleSequence] = list(stored)
     if config.eval_share:
         if len(set(config.sources)) < len(datasets):
             raise ConfigError("eval_share splits each dataset once, but one is given twice. Use mix to weigh it more.")
