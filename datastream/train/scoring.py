@@ -105,7 +105,8 @@ class Scored(SameRows):
         top_k = next((channel.shape[0] for channel in self._added if channel.name == TEACHER_IDS), None)
         network, config, parts = self._network, self._config, []
         objective = dataclasses.replace(CROSS_ENTROPY, ids=top_k)
-        runner = StepRunner(network, network.parts.model, objective, config.temperature)
+        is_the_policy = any(channel.name == "old_log_probs" for channel in self._added)  # and no reference or teacher
+        runner = StepRunner(network, network.parts.model, objective, config.temperature, as_sampled=is_the_policy)
         for first in range(0, len(chunk), _SAMPLES_AT_A_TIME):
             samples = Samples.from_checked([chunk.batch[first : first + _SAMPLES_AT_A_TIME]], self.base.channels)
             with torch.no_grad(), in_mode(network.parts.model, training=False):

@@ -335,6 +335,7 @@ class Trainer:
             self._reference_log_probs if has_reference else None,
             self.config.dropout,
             Trainee(self.parallel, checks_adapters=is_actor, adapter=learner.adapter if learner else None),
+            as_sampled=role is Role.ACTOR,
         )
 
     @contextmanager
