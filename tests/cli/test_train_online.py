@@ -253,6 +253,16 @@ def test_a_run_mixes_sources_refills_and_logs_evaluations(train, queue):
     assert {name: metrics_of()[0][name] for name in expected} == pytest.approx(expected)
 
 
+def test_a_queues_folder_is_trained_on_only_without_its_evaluation_rollouts(run, queue):
+    client, (trained, held_out) = queue([]), groups_of(2)
+    client.put(trained), client.put(held_out, evaluation=True), client.flush()
+    options = ["--model=model", "--out=run", "--batch-size=2", *SGD]
+    assert_refused(result := run("train", "queue", *options), "evaluation rollouts")
+    assert_ok(run("select", "queue", "--where", result[2].split('"')[1], "--out", "copy"))
+    assert_ok(run("train", "copy", *options))
+    assert_close(trained_weights(), plain_weights([trained], 1))
+
+
 def test_a_critics_advantages_are_recorded(train, queue, monkeypatch):
     client, seen, update = queue(rewards_only(groups_of(2))), [], Trainer.update
     monkeypatch.setattr(
