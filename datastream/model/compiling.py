@@ -32,12 +32,14 @@ class Compiler:
     """Calls functions compiled. Sizes are symbolic from the start, so a new count of tokens needs no new graph."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self._call = torch.compile(_call, **{"dynamic": True} | options)
+        options = {"dynamic": True, **options}
+        self._call = torch.compile(_call, **options)
 
     @compiles_only_callees
     def __call__(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         # With duck shapes, two sizes that are equal by chance would be taken for one.
-        with dynamo_config.patch(_DYNAMO_SETTINGS), shape_config.patch(use_duck_shape=False):
+        own_symbols = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+        with dynamo_config.patch(_DYNAMO_SETTINGS), own_symbols:
             return self._call(function, *arguments, **options)
 
 

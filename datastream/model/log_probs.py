@@ -39,7 +39,7 @@ class LogProbModel(nn.Module):
         """Why it is that backend."""
         return self.runner.backend().reason
 
-    def compile(self, **options: Any) -> None:  # type: ignore[override]
+    def compile(self, **options: Any) -> None:
         """Compile each decoder layer and the head in place, with `torch.compile`'s options.
 
         Layers of one kind share a graph, which takes any count of tokens. So it is far quicker than the whole model.

@@ -29,12 +29,12 @@ _HANDED_ROW: ContextVar[PackedRow | None] = ContextVar("handed row", default=Non
 
 
 class Experts(NamedTuple):
-    """A model's blocks of experts. Each sends a token to `chosen` of its `count`."""
+    """A model's blocks of experts. Each sends a token to `chosen` of its `total`."""
 
     blocks: dict[int, nn.Module]
     """By the numbers of their layers."""
     layers: Sequence[nn.Module]
-    count: int
+    total: int
     chosen: int
 
     @classmethod
@@ -79,11 +79,11 @@ def check_routing(batch: Batch, experts: Experts, *, may_wait: bool) -> None:
         )
     routing = experts.of_blocks(routing if routing.dtype.is_signed else routing.long())
     lowest, highest = routing.amin(-1).int(), routing.amax(-1).int()
-    is_wrong = (lowest < 0) | (highest >= experts.count)
+    is_wrong = (lowest < 0) | (highest >= experts.total)
     for gap in range(1, experts.chosen):
         is_wrong |= (routing[..., gap:] == routing[..., :-gap]).any(-1)
     is_wrong &= ((lowest != -1) | (highest != -1)) & (batch.sample_index >= 0)[..., None]
-    rule = f"{experts.chosen} different experts from 0 to {experts.count - 1}, or all -1"
+    rule = f"{experts.chosen} different experts from 0 to {experts.total - 1}, or all -1"
     if not routing.is_cpu and not may_wait:
         torch._assert_async(~is_wrong.any(), f"{ROUTED_EXPERTS} must hold {rule}")
     elif is_wrong.any():
@@ -104,7 +104,7 @@ def follow_routing(experts: Experts) -> None:
             if module not in (layer, block) and has_wrappers(module):
                 wrap_forward(module, _hand_over)
         wrap_forward(layer, _hand_over_anew, innermost=True)
-        vars(block)["routing_settings"] = place, experts.count
+        vars(block)["routing_settings"] = place, experts.total
         wrap_forward(block, _replay)
 
 
@@ -188,7 +188,7 @@ def tried_replay_problem(experts: Experts, run: Callable[[Tensor | None], Tensor
         expected, own, _ = outcome(None)
         if not agree(outcome(own.flip(-1))[0], expected, tolerance):
             return "its own routing, in another order, gives other results"
-        others = (own + experts.count // 2) % experts.count
+        others = (own + experts.total // 2) % experts.total
         _, chosen, weights = outcome(others)
     if not chosen.equal(others) or not weights.isfinite().all() or (weights == 0).float().mean() > 0.1:
         return "experts that its router would not choose are not used, or get no weight"

@@ -269,6 +269,15 @@ def test_the_kl_term_compares_whole_distributions_with_a_reference_that_routes_i
     assert_close(measured(trainer, model, batches)[1], plain)
 
 
+def test_a_trainer_scores_the_actor_as_it_sampled_and_neither_a_reference_nor_a_critic():
+    model = model_of("mixtral")
+    roles = {Role.ACTOR: model, Role.REFERENCE: model_of("mixtral"), Role.CRITIC: new_model()}
+    trainer = Trainer(roles, TrainConfig(loss=LossConfig(name="ppo", kl_coef=0.1)))
+    assert_close(torch.cat(trainer.per_token_logps(Role.ACTOR, SAMPLES)), plain_scores(model)[0])
+    assert_close(torch.cat(trainer.per_token_logps(Role.REFERENCE, SAMPLES)), plain_scores(model, replays=False)[2])
+    assert list(map(len, trainer.per_token_values(SAMPLES))) == [sample.response_length for sample in SAMPLES]
+
+
 def test_a_kl_term_in_a_users_own_loop_asks_for_the_whole_log_probs():
     (batch,) = step()
     scores = LogProbModel(model_of("mixtral"))(batch, as_scores=True)

@@ -6,17 +6,20 @@ import pickle
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.fsdp import fully_shard
 
-from datastream import DataStream, LogProbModel
+from datastream import DataStream, LogProbModel, Parallel
 from datastream.model import head
 from datastream.model.attention.attend import packed_ancestry
 from datastream.model.looped import LoopedConfig, LoopedLM
 from datastream.train.modules.layers import recompute_activations
+from tests.model import test_as_sampled
 from tests.model.plain import gradient_of, own_loop
 from tests.model.test_attention import Forest, random_inputs
 from tests.model.test_log_prob_model import by_transformers
 from tests.models import new_model
 from tests.oracle import assert_close, plain_loss
+from tests.ranks import run_on_ranks
 from tests.strategies import VOCABULARY
 from tests.trees import groups_behind_a_prompt
 
@@ -87,6 +90,21 @@ def test_a_looped_models_layers_are_compiled():
     scorer.compile(backend=counter)
     assert_close(own_loop(scorer, batches), expected)
     assert counter.frame_count == 2
+
+
+def on_ranks():
+    scorer, counter = LogProbModel(test_as_sampled.model_of("mixtral")), CompileCounterWithBackend("eager")
+    scorer.compile(backend=counter)
+    recompute_activations(scorer.runner.parts.body, [0])
+    for module in (*scorer.model.model.layers, scorer):
+        fully_shard(module)
+    return own_loop(scorer, test_as_sampled.step(parallel=Parallel.from_world(2))), counter.frame_count
+
+
+def test_compiled_layers_replay_a_routing_under_fsdp_and_context_ranks():
+    for actual, graphs in run_on_ranks(on_ranks, 2):
+        assert_close(actual, test_as_sampled.expected("mixtral"))
+        assert graphs > 1
 
 
 def test_generation_compiles_nothing():

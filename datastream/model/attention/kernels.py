@@ -66,8 +66,10 @@ class Masks:
         """Return `[queries, keys]` booleans."""
         key_positions, stops, depths = self._keys[:, block.keys]
         positions, reaches, lowest_depths = self._queries[:, block.queries, None]
-        sees = (key_positions < reaches) & (positions < stops)
-        return sees if self.window is None else sees & (depths >= lowest_depths)
+        sees: Tensor = (key_positions < reaches) & (positions < stops)
+        if self.window is not None:
+            sees &= depths >= lowest_depths
+        return sees
 
 
 class KernelCall(ABC):
@@ -251,9 +253,8 @@ class VarlenCall(KernelCall):
         options: dict[str, Any] = {"scale": softmax.scale, "window_size": self._window}
         if _varlen_shares_keys():
             options["enable_gqa"] = True
-        output, log_sums = varlen_attn(
-            *self._as_taken(inputs), *self._bounds, *self._longest, return_aux=AuxRequest(lse=True), **options
-        )
+        arguments: list[Any] = [*self._as_taken(inputs), *self._bounds, *self._longest]
+        output, log_sums = varlen_attn(*arguments, return_aux=AuxRequest(lse=True), **options)
         return output, log_sums.T
 
     def backward(self, inputs: QueryKeyValue, softmax: Softmax, joined: Joined) -> Sequence[Tensor]:
@@ -300,7 +301,7 @@ def _with_heads(values: Tensor, heads: int) -> Tensor:
 def _by_shared_head(gradient: Tensor, heads: int) -> Tensor:
     if gradient.shape[1] == heads:
         return gradient
-    return gradient.unflatten(1, (heads, -1)).sum(2, dtype=torch.promote_types(gradient.dtype, torch.float32))
+    return torch.unflatten(gradient, 1, (heads, -1)).sum(2, dtype=torch.promote_types(gradient.dtype, torch.float32))
 
 
 def _heads_first(values: Tensor) -> Tensor:
