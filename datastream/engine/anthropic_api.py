@@ -48,15 +48,15 @@ class _ToolResult(msgspec.Struct, tag="tool_result"):
     content: str | list[_Text | _Image] = ""
 
 
-class _Prompt(msgspec.Struct, tag_field="role", tag="user"):
+class _UserMessage(msgspec.Struct, tag_field="role", tag="user"):
     content: str | list[_Text | _Image | _ToolResult]
 
 
-class _Instruction(msgspec.Struct, tag_field="role", tag="system"):
+class _SystemMessage(msgspec.Struct, tag_field="role", tag="system"):
     content: str | list[_Text]
 
 
-class _Answer(msgspec.Struct, tag_field="role", tag="assistant"):
+class _AssistantMessage(msgspec.Struct, tag_field="role", tag="assistant"):
     content: str | list[_Text | _Thinking | _ToolUse]
 
 
@@ -78,7 +78,7 @@ class _OutputConfig(msgspec.Struct):
 
 
 class _MessagesRequest(msgspec.Struct):
-    messages: list[_Prompt | _Instruction | _Answer]
+    messages: list[_UserMessage | _SystemMessage | _AssistantMessage]
     system: str | list[_Text] | None = None
     tools: list[_ToolDefinition] | None = None
     tool_choice: _ToolChoice | None = None
@@ -96,7 +96,7 @@ def chat_request(body: Json) -> Json:
     messages = [{"role": "system", "content": system}] if system else []
     request["messages"] = messages + [part for message in given.messages for part in _chat_messages(message)]
     request["stop"] = given.stop_sequences
-    if given.messages and isinstance(given.messages[-1], _Answer):  # the model is to go on with that answer
+    if given.messages and isinstance(given.messages[-1], _AssistantMessage):  # the model is to go on with that answer
         request |= {"continue_final_message": True, "add_generation_prompt": False}
     if given.tools:
         request["tools"] = list(map(_chat_tool, given.tools))
@@ -125,11 +125,11 @@ def _chat_tool(tool: _ToolDefinition) -> Json:
     return {"type": "function", "function": function}
 
 
-def _chat_messages(message: _Prompt | _Instruction | _Answer) -> list[Json]:
-    if isinstance(message, _Instruction):
+def _chat_messages(message: _UserMessage | _SystemMessage | _AssistantMessage) -> list[Json]:
+    if isinstance(message, _SystemMessage):
         return [{"role": "system", "content": _text_of(message.content)}]
     blocks: list[Any] = [_Text(message.content)] if isinstance(message.content, str) else message.content
-    if isinstance(message, _Answer):
+    if isinstance(message, _AssistantMessage):
         return [_assistant_message(blocks)]
     messages, own = [], []
     for block in blocks:

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 import msgspec
 
 from datastream.engine.engines import Engine, EngineRefusalError, UnreachableEngineError
-from datastream.engine.forks import CAUSES, Conversation, Reply, digest
+from datastream.engine.forks import CAUSES, Reply, RequestHashes, digest
 from datastream.engine.model_files import ModelFiles
 from datastream.engine.openai_api import ChatCall, Json, image_bytes
 from datastream.engine.protocol import Opening, RequestError
 from datastream.engine.responses import Sampled, read_completion
 from datastream.engine.state import RecorderState
 from datastream.engine.sync import LOG, EngineWatcher
-from datastream.engine.transcript import Call, Fork, Transcript
+from datastream.engine.transcript import Fork, RecordedCall, Transcript
 from datastream.errors import EngineError, SampleError
 from datastream.interop.routing import read_routing
 from datastream.sample.images.encoded import read_header
@@ -58,7 +58,7 @@ class OpenEpisode:
     images: set[int] = field(default_factory=set)
     attempts: list[_Attempt] = field(default_factory=list)
     failed_requests: set[int] = field(default_factory=set)
-    last_before_restart: Call | None = None
+    last_before_restart: RecordedCall | None = None
     """The recorder may have been killed before it sent this call's answer."""
     last_active: float = field(default_factory=time.monotonic)
 
@@ -131,7 +131,9 @@ class CallRecorder:
             stored[replaced] = transcript.calls[replaced]
             stored[replaced].is_received, stored[replaced].request = False, 0
             self._counts["retried_calls"] += 1
-        call = Call(attempt.request, Conversation.of(chat.request), image_keys, chat.is_forced, attempt.is_awaited)
+        call = RecordedCall(
+            attempt.request, RequestHashes.of(chat.request), image_keys, chat.is_forced, attempt.is_awaited
+        )
         stored[len(transcript.calls)] = call
         forks = transcript.add(call, chat.request, list(zip(choices, map(Reply.of, answer["choices"]), strict=True)))
         episode.images.update(new_images)

@@ -19,7 +19,7 @@ CAUSES = {
 }
 
 
-class Conversation(msgspec.Struct, frozen=True, array_like=True):
+class RequestHashes(msgspec.Struct, frozen=True, array_like=True):
     """Hashes of the parts of a request, which are all that is kept of its text."""
 
     tools: int
@@ -28,7 +28,7 @@ class Conversation(msgspec.Struct, frozen=True, array_like=True):
     message_count: int
 
     @classmethod
-    def of(cls, request: Json) -> "Conversation":
+    def of(cls, request: Json) -> "RequestHashes":
         messages = request["messages"]
         system = [message for message in messages[:1] if message["role"] in ("system", "developer")]
         tools = [request.get(key) for key in ("tools", "documents", "chat_template_kwargs", "reasoning_effort")]
@@ -48,9 +48,9 @@ class Reply(msgspec.Struct, frozen=True, array_like=True):
         return cls(_content_digest(message), bool(reasoning_of(message)), choice["stop_reason"] is not None)
 
 
-def cause_in_prompt(earlier: Conversation, request: Json) -> str:
+def cause_in_prompt(earlier: RequestHashes, request: Json) -> str:
     """Return the cause of a first difference that lies in the earlier call's prompt."""
-    now = Conversation.of(request | {"messages": request["messages"][: earlier.message_count]})
+    now = RequestHashes.of(request | {"messages": request["messages"][: earlier.message_count]})
     if now.tools != earlier.tools:
         return "tools"
     if now.system_prompt != earlier.system_prompt:
@@ -58,7 +58,7 @@ def cause_in_prompt(earlier: Conversation, request: Json) -> str:
     return "rendering" if now == earlier else "history"
 
 
-def cause_in_answer(earlier: Conversation, reply: Reply, request: Json) -> str:
+def cause_in_answer(earlier: RequestHashes, reply: Reply, request: Json) -> str:
     """Return the cause of a first difference that lies in the earlier call's answer."""
     sent_back = request["messages"][earlier.message_count : earlier.message_count + 1]
     if not sent_back or _content_digest(sent_back[0]) != reply.content:

@@ -21,14 +21,14 @@ _NOT_SAMPLING = frozenset(["model", "stream", "stream_options", "logprobs", "use
 _TEXT_PARTS = ("text", "refusal", "thinking")
 
 
-class _Part(msgspec.Struct):
+class _ContentPart(msgspec.Struct):
     type: str
     image_url: dict[str, Any] | str | None = None
 
 
 class _Message(msgspec.Struct):
     role: str
-    content: str | list[_Part] | None = None
+    content: str | list[_ContentPart] | None = None
     tool_calls: list[Json] | None = None
 
 

@@ -12,7 +12,7 @@ import filelock
 import msgspec
 
 from datastream.engine.protocol import Opening, Outcome, Summary
-from datastream.engine.transcript import Call
+from datastream.engine.transcript import RecordedCall
 from datastream.errors import ConfigError, FormatError, StorageError
 
 _VERSION = 1
@@ -48,7 +48,7 @@ class SavedEpisode(NamedTuple):
     secret: str
     opening: Opening
     engine: str | None
-    calls: list[Call]
+    calls: list[RecordedCall]
     images: set[int]
 
 
@@ -108,7 +108,7 @@ class RecorderState:
             for name, secret, opening, engine in rows
         }
         for name, call in await self._run(("SELECT episode, call FROM calls ORDER BY episode, number", [])):
-            saved[name].calls.append(msgspec.msgpack.decode(call, type=Call))
+            saved[name].calls.append(msgspec.msgpack.decode(call, type=RecordedCall))
         for name, key in await self._run(("SELECT episode, key FROM images", [])):
             saved[name].images.add(int(key))
         return list(saved.values())
@@ -122,7 +122,7 @@ class RecorderState:
         await self._run(("INSERT OR IGNORE INTO open VALUES (?, ?, ?, NULL)", values))
 
     async def add_call(
-        self, episode: str, engine: str, calls: dict[int, Call], answer: bytes, images: dict[int, bytes]
+        self, episode: str, engine: str, calls: dict[int, RecordedCall], answer: bytes, images: dict[int, bytes]
     ) -> None:
         """Store the last of some numbered calls with its answer and its new images, and the others as they now are."""
         *changed, (number, call) = calls.items()
@@ -133,7 +133,7 @@ class RecorderState:
             *(("REPLACE INTO images VALUES (?, ?, ?)", [episode, str(key), images[key]]) for key in images),
         )
 
-    async def answer_again(self, episode: str, number: int, call: Call) -> bytes:
+    async def answer_again(self, episode: str, number: int, call: RecordedCall) -> bytes:
         """Store a call as it now is, and return its answer."""
         query = "SELECT answer FROM calls WHERE episode = ? AND number = ?"
         rows = await self._run(_changed_call(episode, number, call), (query, [episode, number]))
@@ -223,5 +223,5 @@ class RecorderState:
             return [[row for statement in one for row in self._database.execute(*statement)] for one in work]
 
 
-def _changed_call(episode: str, number: int, call: Call) -> _Statement:
+def _changed_call(episode: str, number: int, call: RecordedCall) -> _Statement:
     return "UPDATE calls SET call = ? WHERE episode = ? AND number = ?", [msgspec.msgpack.encode(call), episode, number]

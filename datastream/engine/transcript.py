@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datastream.engine import forks
-from datastream.engine.forks import Conversation, Reply
+from datastream.engine.forks import Reply, RequestHashes
 from datastream.engine.openai_api import Json
 from datastream.engine.responses import Sampled
 from datastream.sample.channel import SAMPLING_IDS, Channel
@@ -20,7 +20,7 @@ _ID_TYPE, _LOG_PROB_TYPE = np.dtype("<i4"), np.dtype("<f4")
 _SHOWN_TOKENS = 12
 
 
-class Turn(msgspec.Struct, frozen=True, array_like=True):
+class SampledTurn(msgspec.Struct, frozen=True, array_like=True):
     """One answer with its prompt. Its tokens are the first `shared` of the turn `parent`, and then its own."""
 
     parent: int | None
@@ -49,17 +49,17 @@ class Turn(msgspec.Struct, frozen=True, array_like=True):
         return self.length - len(self.log_probs) // _LOG_PROB_TYPE.itemsize
 
 
-class Call(msgspec.Struct, array_like=True):
+class RecordedCall(msgspec.Struct, array_like=True):
     """A request that the engine has answered, with a turn for each of its choices."""
 
     request: int
     """A hash, which a retry has too."""
-    conversation: Conversation
+    conversation: RequestHashes
     images: list[int]
     is_forced: bool
     is_received: bool
     """An answer that did not reach the agent had no part in its reward, and is not trained."""
-    turns: list[Turn] = []
+    turns: list[SampledTurn] = []
 
 
 class Fork(NamedTuple):
@@ -73,14 +73,14 @@ class Fork(NamedTuple):
 
 class Transcript:
     def __init__(self) -> None:
-        self.calls: list[Call] = []
-        self._turns: list[tuple[Call, Turn]] = []
+        self.calls: list[RecordedCall] = []
+        self._turns: list[tuple[RecordedCall, SampledTurn]] = []
 
-    def restore(self, call: Call) -> None:
+    def restore(self, call: RecordedCall) -> None:
         self.calls.append(call)
         self._turns += [(call, turn) for turn in call.turns]
 
-    def add(self, call: Call, request: Json, answers: list[tuple[Sampled, Reply]]) -> list[Fork]:
+    def add(self, call: RecordedCall, request: Json, answers: list[tuple[Sampled, Reply]]) -> list[Fork]:
         """Give a call its turns, and return the forks that they make."""
         self.calls.append(call)
         found = []
@@ -94,7 +94,7 @@ class Transcript:
             if parent is not None and continues is None and call.is_received:
                 found.append(self._fork(parent, shared, call, request, prompt))
                 cause = found[-1].cause
-            turn = Turn(
+            turn = SampledTurn(
                 parent=parent,
                 shared=shared,
                 own_tokens=np.concatenate([prompt[shared:], sampled.tokens], dtype=_ID_TYPE).tobytes(),
@@ -111,7 +111,7 @@ class Transcript:
             self._turns.append((call, turn))
         return found
 
-    def _stored_routing(self, sampled: Sampled, call: Call, parent: int | None, shared: int) -> dict[str, Any]:
+    def _stored_routing(self, sampled: Sampled, call: RecordedCall, parent: int | None, shared: int) -> dict[str, Any]:
         """An engine sends the whole prompt's routing with each call. Keeping the first lets forks share a prefix."""
         if sampled.routes is None:
             return {}
@@ -137,7 +137,7 @@ class Transcript:
                 matches.append(turn.shared + (int(differs.argmax()) if differs.any() else len(rest)))
         return matches
 
-    def _continued_turn(self, call: Call, received: list[int], matches: list[int]) -> int | None:
+    def _continued_turn(self, call: RecordedCall, received: list[int], matches: list[int]) -> int | None:
         """Return the longest turn that ends a sample and lies wholly in the prompt. Of equals, that is the latest."""
         taken = {self._turns[number][1].continues for number in received}
         fitting = []
@@ -148,7 +148,7 @@ class Transcript:
                 fitting.append(number)
         return max(fitting, key=matches.__getitem__, default=None)
 
-    def _fork(self, parent: int, position: int, call: Call, request: Json, prompt: NDArray[np.int32]) -> Fork:
+    def _fork(self, parent: int, position: int, call: RecordedCall, request: Json, prompt: NDArray[np.int32]) -> Fork:
         other, turn = self._turns[parent]
         if other.conversation == call.conversation or (position == turn.length and _has_images_of(call, other)):
             cause = "branch"
@@ -159,7 +159,7 @@ class Transcript:
         around = slice(max(position - _SHOWN_TOKENS, 0), position + _SHOWN_TOKENS)
         return Fork(cause, position, self._tokens(turn)[around].tolist(), prompt[around].tolist())
 
-    def _tokens(self, turn: Turn) -> NDArray[np.int32]:
+    def _tokens(self, turn: SampledTurn) -> NDArray[np.int32]:
         tokens, missing = np.empty(turn.length, np.int32), turn.length
         while True:
             if turn.shared < missing:
@@ -169,7 +169,7 @@ class Transcript:
                 return tokens
             turn = self._turns[turn.parent][1]
 
-    def _routing(self, turn: Turn, channel: Channel) -> NDArray[Any]:
+    def _routing(self, turn: SampledTurn, channel: Channel) -> NDArray[Any]:
         routing, missing = channel.filled(turn.length), turn.length
         while missing:
             if turn.routing_start < missing:
@@ -185,7 +185,7 @@ class Transcript:
         return any(turn.own_routing for _, turn in self._turns)
 
     @property
-    def received_calls(self) -> list[Call]:
+    def received_calls(self) -> list[RecordedCall]:
         return [call for call in self.calls if call.is_received]
 
     def fork_counts(self) -> dict[str, int]:
@@ -195,7 +195,7 @@ class Transcript:
         self, images: Mapping[int, bytes], trains_forced: bool, routing: Channel | None = None
     ) -> Iterator[Sample]:
         """Yield a sample for each run of turns that continue one another, unless it has nothing to train."""
-        runs: dict[int | None, list[tuple[Call, Turn]]] = {}
+        runs: dict[int | None, list[tuple[RecordedCall, SampledTurn]]] = {}
         for number, (call, turn) in enumerate(self._turns):
             if call.is_received:
                 runs[number] = [*runs.pop(turn.continues, ()), (call, turn)]
@@ -206,9 +206,9 @@ class Transcript:
 
     def _sample(
         self,
-        call: Call,
-        last: Turn,
-        trained: list[tuple[Call, Turn]],
+        call: RecordedCall,
+        last: SampledTurn,
+        trained: list[tuple[RecordedCall, SampledTurn]],
         images: Mapping[int, bytes],
         routing: Channel | None,
     ) -> Sample:
@@ -242,7 +242,7 @@ def _stored_masks(sampled: Sampled) -> dict[str, Any]:
     return {"mask_lengths": lengths, "mask_ids": ids}
 
 
-def _masks(turns: list[Turn], length: int) -> Ragged:
+def _masks(turns: list[SampledTurn], length: int) -> Ragged:
     """Return a list for each token of a sample. It is empty, which means the whole vocabulary, outside these turns."""
     lengths = np.zeros(length, np.int64)
     for turn in turns:
@@ -251,5 +251,5 @@ def _masks(turns: list[Turn], length: int) -> Ragged:
     return Ragged.from_lengths(lengths, np.frombuffer(b"".join(turn.mask_ids for turn in turns), _ID_TYPE))
 
 
-def _has_images_of(call: Call, earlier: Call) -> bool:
+def _has_images_of(call: RecordedCall, earlier: RecordedCall) -> bool:
     return call.images[: len(earlier.images)] == earlier.images

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from datastream import Sample, open_dataset
 from datastream.engine import Recorder
-from datastream.engine.forks import Conversation, Reply
+from datastream.engine.forks import Reply, RequestHashes
 from datastream.engine.responses import Sampled
-from datastream.engine.transcript import Call, Transcript
+from datastream.engine.transcript import RecordedCall, Transcript
 from datastream.errors import EngineError
 from datastream.rollout import merge_turns
 from tests.engine import helpers
@@ -111,7 +111,7 @@ def test_a_transcript_has_the_samples_of_merge_turns_and_each_prefix_once(data):
         response = data.draw(few)
         turns.append(Sample(prompt + response, len(response), rollout_log_probs=-number - np.arange(len(response))))
         request = {"messages": [user(str(number))]}
-        call = Call(number, Conversation.of(request), [], is_forced=False, is_received=True)
+        call = RecordedCall(number, RequestHashes.of(request), [], is_forced=False, is_received=True)
         sampled = Sampled(np.int32(prompt), np.int32(response), turns[-1].rollout_log_probs, [], is_cut=False)
         transcript.add(call, request, [(sampled, Reply(0, False, False))])
     samples, merged = list(transcript.samples({}, trains_forced=False)), merge_turns(turns)
