@@ -20,7 +20,7 @@ from datastream.wire.protocol import PutOptions
 from datastream.wire.queue.records import Member
 
 
-class ArrivedGroup(NamedTuple):
+class ArrivedGroup(msgspec.Struct, frozen=True, gc=False):
     """The rollouts of one put that share a `group_id`, or one rollout without any."""
 
     tenant: str | None
@@ -87,7 +87,9 @@ class _ArrivedRows:
             tenant, group_id, rollout_id = self._tenants[row], group_ids[row], rollout_ids[row]
             member = None if rollout_id is None else members.get((tenant, rollout_id))
             if member is None:
-                member = members[tenant, rollout_id] = Member(0, 0, [], False)
+                member = Member(0, 0, [], False)
+                if rollout_id is not None:
+                    members[tenant, rollout_id] = member
                 place = row if group_id is None else (tenant, group_id)
                 if place in groups:
                     groups[place].members.append(member)

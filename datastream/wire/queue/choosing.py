@@ -84,7 +84,7 @@ class StepChooser:
     def _place(self, tables: QueueTables, lane: Lane, group: Group) -> None:
         request, rollouts = self._request, len(group.members)
         fault = self._fault(lane, group)
-        if self._is_stale(group):
+        if self._max_staleness is not None and self._is_stale(group, self._max_staleness):
             self.stale.append(group)
         elif rollouts > request.batch_size and self.chosen and not request.skip_oversized:
             self._room = 0
@@ -107,11 +107,9 @@ class StepChooser:
             return
         self.unusable[group.source] += rollouts
 
-    def _is_stale(self, group: Group) -> bool:
-        if self._max_staleness is None:
-            return False
+    def _is_stale(self, group: Group, max_staleness: int) -> bool:
         version = group.oldest_version
-        return version is not None and version < self._request.policy_version - self._max_staleness
+        return version is not None and version < self._request.policy_version - max_staleness
 
     def _fault(self, lane: Lane, group: Group) -> tuple[str, str] | None:
         """Return why a group cannot be in any step like this one, and what would help."""
