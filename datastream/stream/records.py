@@ -35,13 +35,13 @@ class _ChunkRecords(NamedTuple):
     rewards: NDArray[np.float64] | None
 
 
-class RecordReader:
+class FieldReader:
     def __init__(self, channels: Sequence[Channel]) -> None:
         self._channels = channels
         self._known: weakref.WeakKeyDictionary[Chunk, _ChunkRecords] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[type, tuple[Sequence[Channel]]]:
-        return RecordReader, (self._channels,)
+        return FieldReader, (self._channels,)
 
     def read(self, rows: Rows, sizes: Sequence[int]) -> Iterator[BatchRecords]:
         """Yield the records of some batches, which have `sizes` of the rows in turn."""

@@ -20,7 +20,7 @@ from datastream.stream.building.collate import Collator
 from datastream.stream.loading.prefetch import Prefetcher
 from datastream.stream.parallel import Parallel, resolve_parallel
 from datastream.stream.pixels import pixels_for
-from datastream.stream.records import RecordReader
+from datastream.stream.records import FieldReader
 from datastream.stream.sequence import Steps, StepSequence
 from datastream.stream.source import Source
 from datastream.stream.step import Step
@@ -144,7 +144,7 @@ class DataStream(StepSequence[Batch]):
             splitter=splitter,
             parallel=parallel,
             collator=Collator(source.channels, geometry.widest_slot(planner.longest), is_shifted, pad_token_id),
-            records=RecordReader(source.channels),
+            records=FieldReader(source.channels),
             pixels=pixels_for(source.samples.image_processor),
             count_filtered=count_filtered,
             prefetcher=Prefetcher(source.samples, planner, parallel) if source.samples.is_remote else None,

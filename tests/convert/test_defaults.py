@@ -190,7 +190,8 @@ def test_a_field_that_may_change_what_is_trained_is_refused_until_it_is_named(qw
 
 def test_the_nulls_that_a_table_adds_to_tools_and_calls_are_not_trained(qwen):
     def record(name, argument):
-        tool = {"name": name, "parameters": {"type": "object", "properties": {argument: {"type": "string"}}}}
+        # In the order of the alphabet, into which older releases of pyarrow put the keys.
+        tool = {"name": name, "parameters": {"properties": {argument: {"type": "string"}}, "type": "object"}}
         call = {"role": "assistant", "tool_calls": [{"name": name, "arguments": {argument: "x"}}]}
         return {"messages": [Q, call], "tools": [tool]}
 

@@ -30,7 +30,7 @@ BLOCK_BYTES = 256 << 10
 _MENTION, _MENTION_BYTES = re.compile(rb"(?i)image|\.(?:png|jpe?g|webp)"), BLOCK_BYTES // 64
 
 
-class Block(NamedTuple):
+class RecordBlock(NamedTuple):
     """`key` is a hash of the settings and the records. `error` says why nothing after these could be read."""
 
     key: bytes
@@ -68,13 +68,13 @@ class BlockResult(msgspec.Struct, tag=True):
     stamps: Stamps
 
 
-def cut_blocks(records: Iterable[Record], settings: bytes, reads_images: bool) -> Iterator[Block]:
+def cut_blocks(records: Iterable[Record], settings: bytes, reads_images: bool) -> Iterator[RecordBlock]:
     first, size, held = 0, 0, list[Record]()
 
-    def block(error: str | None = None) -> Block:
+    def block(error: str | None = None) -> RecordBlock:
         described = [record._replace(folder=ascii(record.folder)) for record in held]  # a path may not be UTF-8
         key = hashlib.sha256(msgspec.msgpack.encode((settings, first, described, error))).digest()
-        return Block(key, first, held, error)
+        return RecordBlock(key, first, held, error)
 
     try:
         for record in records:
@@ -136,7 +136,7 @@ def _trains_alike(one: Sample, other: Sample) -> bool:
     return all(np.array_equal(getattr(one, name), getattr(other, name)) for name in names)
 
 
-def convert_block(converter: Converter, block: Block) -> BlockResult:
+def convert_block(converter: Converter, block: RecordBlock) -> BlockResult:
     report, bad, runs = ConversionReport(), list[BadRecord](), list[SampleSpan]()
     records: Sequence[Record | CopiedSample] = block.records
     if block.records and (columns := block.records[0]).kind == "arrow":

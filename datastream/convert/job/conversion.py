@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, get_args
 import msgspec
 
 from datastream.convert.converter import Converter
-from datastream.convert.job.blocks import Block, BlockResult, cut_blocks
+from datastream.convert.job.blocks import BlockResult, RecordBlock, cut_blocks
 from datastream.convert.job.joining import Joiner
 from datastream.convert.job.journal import ConversionJournal, PlannedCommit, journal_path
 from datastream.convert.job.workers import Mapper, available_cores, local_workers, ray_workers
@@ -152,7 +152,7 @@ class _Conversion:
         self.only_compares = self._may_be_committed and mode == "create"
         """The dataset is either the very one that is asked for, or one that `write_dataset` will refuse to replace."""
 
-    def results(self, blocks: Iterator[Block], mapper: Mapper, bad_records: Path | None) -> Iterator[BlockResult]:
+    def results(self, blocks: Iterator[RecordBlock], mapper: Mapper, bad_records: Path | None) -> Iterator[BlockResult]:
         report = self.report
         with ExitStack() as stack:
             set_aside = stack.enter_context(bad_records.open("wb")) if bad_records else None

@@ -19,10 +19,10 @@ from typing import Any
 import msgspec
 
 from datastream.convert.converter import Converter
-from datastream.convert.job.blocks import Block, BlockResult, convert_block
+from datastream.convert.job.blocks import BlockResult, RecordBlock, convert_block
 from datastream.errors import ConfigError, ConvertError, DatastreamError
 
-Mapper = Callable[[Iterable[Block]], Iterator[BlockResult]]
+Mapper = Callable[[Iterable[RecordBlock]], Iterator[BlockResult]]
 
 _converter: Converter
 # The driver holds one wave of blocks at a time, of at most about 512 MB.
@@ -52,7 +52,7 @@ def local_workers(converter: Converter, count: int) -> Iterator[Mapper]:
         pool.shutdown(cancel_futures=True)
 
 
-def _in_order(pool: ProcessPoolExecutor, ahead: int, blocks: Iterable[Block]) -> Iterator[BlockResult]:
+def _in_order(pool: ProcessPoolExecutor, ahead: int, blocks: Iterable[RecordBlock]) -> Iterator[BlockResult]:
     pending: deque[Future[BlockResult]] = deque()
     for block in blocks:
         pending.append(pool.submit(_convert, block))
@@ -78,7 +78,7 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _convert(block: Block) -> BlockResult:
+def _convert(block: RecordBlock) -> BlockResult:
     return convert_block(_converter, block)
 
 
@@ -111,7 +111,7 @@ def ray_workers(converter: Converter, address: str) -> Iterator[Mapper]:
             ray.shutdown()
 
 
-def _in_waves(converter: Any, blocks: Iterable[Block]) -> Iterator[BlockResult]:
+def _in_waves(converter: Any, blocks: Iterable[RecordBlock]) -> Iterator[BlockResult]:
     import ray
 
     remaining = iter(blocks)
@@ -134,7 +134,7 @@ def _fetched(converter: Any) -> Any:
 
 def _convert_on_ray(converter: Any, row: dict[str, bytes]) -> dict[str, Any]:
     try:
-        result = convert_block(_fetched(converter), msgspec.msgpack.decode(row["block"], type=Block))
+        result = convert_block(_fetched(converter), msgspec.msgpack.decode(row["block"], type=RecordBlock))
     except DatastreamError as error:  # Ray would bury the message in tracebacks
         return {"result": b"", "refusal": str(error)}
     return {"result": msgspec.msgpack.encode(result), "refusal": ""}

@@ -25,7 +25,7 @@ from datastream.stream.counts import LazyCounts
 from datastream.stream.loading.prefetch import Prefetcher
 from datastream.stream.parallel import Parallel
 from datastream.stream.pixels import place_images
-from datastream.stream.records import BatchRecords, RecordReader
+from datastream.stream.records import BatchRecords, FieldReader
 from datastream.stream.source import Source
 from datastream.stream.step import Step
 from datastream.stream.tree import tree_arrays
@@ -67,7 +67,7 @@ class Builder:
     splitter: Splitter
     parallel: Parallel
     collator: Collator
-    records: RecordReader
+    records: FieldReader
     pixels: "Pixels | None"
     count_filtered: bool
     prefetcher: Prefetcher | None
@@ -99,7 +99,7 @@ class Builder:
             source=source,
             planner=planner,
             collator=Collator(source.channels, widest, self.collator.shift, self.collator.pad_token_id),
-            records=RecordReader(source.channels),
+            records=FieldReader(source.channels),
             prefetcher=None,
             only_step=_OnlyStep(plan.alone(), self.indices_of(plan.samples), self.of_stream),
         )
