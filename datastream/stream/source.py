@@ -131,14 +131,17 @@ class Source:
             raise FormatError(
                 f"shard {number} does not have the lengths that the index gives. Run `datastream verify`."
             )
-        is_pending = np.asarray(pc.equal(chunk.batch["status"], "pending"))
-        if self.index.targets[held][is_pending].any():
+        # Not `pc.equal`, whose Python argument would import pandas and so delay the first batch by half a second.
+        is_pending = pc.starts_with(chunk.batch["status"], "pending")
+        if is_pending.true_count and self.index.targets[held][np.asarray(is_pending)].any():
             raise FormatError(
                 f"shard {number} has pending samples, which are not to be trained, but its older index counts them. "
                 "Copy the dataset with `datastream select DIR --out NEW`, which corrects the index."
             )
-        prompts = lengths - responses
-        self._extents[held] = np.stack([lengths.cumsum() - lengths, responses.cumsum() - lengths, prompts], axis=1)
+        extents = self._extents[held]
+        np.subtract(lengths.cumsum(dtype=np.int32), lengths, out=extents[:, 0])
+        np.subtract(responses.cumsum(dtype=np.int32), lengths, out=extents[:, 1])
+        np.subtract(lengths, responses, out=extents[:, 2])
         self._measured.add(number)  # last: a thread or a fork that comes sooner writes the same values again
 
     @property
