@@ -11,16 +11,17 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from datastream import DataStream, Sample, open_dataset, write_dataset
+from datastream import DataStream, Sample, Samples, open_dataset, write_dataset
 from datastream.convert import convert_dataset
 from datastream.errors import ConfigError, DatastreamWarning
 from datastream.sample.origin import Origin
-from datastream.train import LoraConfig, LossConfig, OptimizerConfig, Role, latest_weights
+from datastream.train import LoraConfig, LossConfig, OptimizerConfig, Role, Trainer, latest_weights
 from datastream.train.modules.models import load_model
 from datastream.train.saving.chat import stop_tokens, with_template_of
 from tests import vision
 from tests.cli.test_train import assert_ok, assert_refused, metrics_of
 from tests.convert.helpers import byte_tokenizer, real_template
+from tests.model.test_as_sampled import MASKS, ROUTING, as_sampled, model_of
 from tests.models import new_model
 from tests.oracle import assert_close, plain_loss
 from tests.train.plain import ROLLOUTS, fresh, log_probs_of, other_model, trainer_of, weights_of, without
@@ -162,6 +163,21 @@ def test_a_run_from_a_saved_adapter_has_that_adapter_in_its_reference_whether_st
         assert_ok(run("train", data, *options, "--out", f"{data}_run"))
         first = json.loads(Path(f"{data}_run/metrics.jsonl").read_text().splitlines()[0])
         assert first["loss"] == pytest.approx(math.log(2), abs=1e-5)
+
+
+def test_only_the_policy_uses_sampling_masks_and_routing(run):
+    samples, model = as_sampled(), model_of("mixtral")
+    plain = torch.cat([log_probs_of(model, sample)[-sample.response_length :] for sample in samples]).detach()
+    trainer = Trainer({role: model_of("mixtral") for role in Role})
+    of_actor, of_reference = (torch.cat(trainer.per_token_logps(r, samples)) for r in (Role.ACTOR, Role.REFERENCE))
+    assert_close(of_reference, plain)
+    assert not of_actor.allclose(plain, atol=0.1)
+    assert len(trainer.per_token_values(samples)) == len(samples)
+    model.save_pretrained("model")
+    write_dataset("sampled", Samples([without(sample, "old_log_probs") for sample in samples], [MASKS, ROUTING]))
+    for channel, expected in (("teacher_log_probs", plain), ("old_log_probs", of_actor)):
+        assert_ok(run("score", "sampled", "--model", "model", "--out", channel, "--channel", channel))
+        assert_close(torch.cat([torch.tensor(getattr(sample, channel)) for sample in open_dataset(channel)]), expected)
 
 
 def test_a_weight_that_float16_cannot_hold_is_refused():

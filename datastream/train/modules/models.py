@@ -150,7 +150,7 @@ def uses_bfloat16(precision: PrecisionConfig, device: torch.device) -> bool:
     if device.type != "cuda" or precision.apply_to:
         return False
     with torch.cuda.device(device):
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
 
 
 def checked_device(name: str | None) -> torch.device:

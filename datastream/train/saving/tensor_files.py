@@ -112,7 +112,7 @@ def _row_blocks(tensor: Tensor) -> tuple[Tensor, ...]:
     rows: Tensor = torch.atleast_1d(tensor.detach())
     if not rows.numel():
         return ()
-    return rows.split(max(_BLOCK_ELEMENTS // rows.shape[1:].numel(), 1))
+    return torch.split(rows, max(_BLOCK_ELEMENTS // rows.shape[1:].numel(), 1))
 
 
 def bytes_of(block: Tensor) -> memoryview:
