@@ -69,6 +69,12 @@ def cannot_replay(model: Any, problem: str) -> ConfigError:
 
 def check_routing(batch: Batch, experts: Experts, *, may_wait: bool) -> None:
     """Refuse a routing that the model could not have chosen. Without `may_wait`, a GPU checks it by itself."""
+    declared = () if batch.builder is None else batch.builder.source.samples.channels
+    if any(channel.name == ROUTED_EXPERTS and channel.describes != "input" for channel in declared):
+        raise SampleError(
+            f"{ROUTED_EXPERTS} is declared to describe targets, so it would be shifted with the labels. "
+            'Declare it with fill=-1, span="tokens" and describes="input".'
+        )
     routing = batch[ROUTED_EXPERTS]
     shapes = dict.fromkeys((rows, experts.chosen) for rows in (len(experts.layers), len(experts.blocks)))
     if routing.shape[2:] not in shapes or routing.is_floating_point():

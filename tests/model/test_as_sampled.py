@@ -303,6 +303,11 @@ def test_a_routing_of_another_shape_and_a_model_that_cannot_replay_are_refused_u
     samples = with_channels([[sample.channels[ROUTING.name]] for sample in SAMPLES], [ROUTING])
     with pytest.raises(SampleError, match=r"sample 0: routed_experts is .* \(2, 2\) .* need integers \(3, 2\)"):
         step_backward(LogProbModel(model_of("mixtral", num_hidden_layers=3)), step(samples=samples))
+    shifted = with_channels(
+        [[s.channels[ROUTING.name]] for s in SAMPLES], [dataclasses.replace(ROUTING, describes="target")]
+    )
+    with pytest.raises(SampleError, match="declared to describe targets"):
+        LogProbModel(model_of("mixtral"))(*step(samples=shifted))
     dense = LogProbModel(new_model())
     with pytest.raises(ConfigError, match=r"cannot replay them: it has no experts.*ignore"):
         step_backward(dense, step(samples=samples))
