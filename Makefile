@@ -76,7 +76,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 # With every extra, the tools for development, and the libraries that the tests compare with.
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml constraints.txt tests/interop/torchtitan.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --no-deps --requirement tests/interop/torchtitan.txt
 	touch $@ $(INSTALLED)

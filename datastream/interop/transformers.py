@@ -83,7 +83,7 @@ class StreamTrainer(Trainer):
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         folder, stream = resume_from_checkpoint, self.train_dataset
         if folder is True:
-            folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+            folder = get_last_checkpoint(self.args.output_dir)
         if folder and isinstance(stream, StepSequence):
             saved = TrainerState.load_from_json(str(Path(folder, "trainer_state.json"))).stateful_callbacks
             if _STATE_KEY in saved:
