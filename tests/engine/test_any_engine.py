@@ -162,5 +162,6 @@ def test_each_update_is_sampled_from_and_labelled(servers, live_spy, queue, mode
         gap = mean_gap(model.eval(), fresh)
         assert gap < LIMIT
         assert not earlier or mean_gap(model, earlier) > 2 * gap  # so the engine did take the update
-        trainer.update(Role.ACTOR, [replace(s, advantages=[s.reward - 0.5] * s.response_length) for s in fresh])
+        # Equal answers with opposite advantages would change nothing.
+        trainer.update(Role.ACTOR, [replace(s, advantages=[-1] * s.response_length) for s in fresh])
         earlier = fresh
