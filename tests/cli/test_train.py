@@ -267,7 +267,6 @@ def test_the_golden_run_of_version_1_resumes(train):
     assert_refused(train("--resume", data="data"), "run.json has format version 3")
 
 
-@pytest.mark.filterwarnings("ignore:the first rollouts' log-probs differ")  # they are random
 def test_a_queue_is_trained_on_again_after_a_restore_and_released_behind_the_checkpoints(train):
     rng = np.random.default_rng(0)
     groups = [
@@ -278,6 +277,7 @@ def test_a_queue_is_trained_on_again_after_a_restore_and_released_behind_the_che
         for _ in range(4)
     ]
     options = ["--loss", "cispo", "--steps", 4, "--batch-size", 2, "--lr", 0.01, "--save-every", 2]
+    options += ["--max-sampler-gap", 10]  # the log-probs are made up
     with wire.Server("queue", port=0) as server, wire.Client(server.url) as client:
         for group in groups:
             client.put(group)
@@ -316,7 +316,8 @@ def test_each_evaluation_set_is_measured_and_the_chosen_layers_are_counted(train
 def test_each_part_of_a_dictionary_reward_is_logged_once_for_each_rollout():
     turns = [Sample([1, 2], 1, rollout_id="a", reward={"right": right, "short": 1.0}) for right in (0.0, 1.0)]
     step = Samples([*turns, Sample([1, 2], 1, reward={"right": 0.0})])
-    assert Outcomes.of(step).measures(None) == {"reward/right": 0.5, "reward/short": 1.0, "truncated_fraction": 0}
+    fractions = {"truncated_fraction": 0, "failed_fraction": 0}
+    assert Outcomes.of(step).measures(None) == {"reward/right": 0.5, "reward/short": 1.0} | fractions
     assert Outcomes.of(step).measures("right")["reward"] == 0.5
 
 
