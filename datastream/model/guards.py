@@ -25,6 +25,7 @@ from datastream.sample.records import AdapterRef
 from datastream.stream.batch import CALL_KEYS, Batch
 from datastream.stream.collectives import gather_over_step
 from datastream.stream.parallel import Parallel
+from datastream.stream.source import Source
 from datastream.stream.step import Step
 
 _CHECKED_STREAMS: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
@@ -33,6 +34,8 @@ _SHARING_GRADIENTS: WeakSet[nn.Module] = WeakSet()
 _UNKNOWN_MODEL = nn.Module()  # stands for that of a loop which has not shown its own
 _NAMED_AS_UNREAD: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 _FIT_TO_IMITATE: WeakSet[Any] = WeakSet()
+_REFUSALS_TO_TRAIN: WeakKeyDictionary[Source, str | None] = WeakKeyDictionary()
+_REFUSED_GRADIENTS: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 _MAY_BE_FILTERED = (
     "the stream has dropped samples whose advantages are zero, and under your loss they may have a gradient. Leave "
     "filter_zero_advantages off in the stream. If they have none, mark it with @declare(scales_with_advantages=True)."
@@ -140,8 +143,32 @@ def _check_signal(step: Step, objective: Objective, model: nn.Module) -> None:
             batch.require(channel)
 
 
+def check_may_be_trained(batch: Batch) -> None:
+    """Refuse a stream that has rollouts which are only for evaluation. It can still be measured."""
+    refusal = _refusal_to_train(batch)
+    if refusal is not None:
+        raise on_all_ranks(ConfigError(refusal))
+
+
+def _refusal_to_train(batch: Batch) -> str | None:
+    """It depends on all of the stream's data, and so is the same on every rank and at the first step."""
+    if batch.builder is None:
+        return None
+    source = batch.builder.of_stream.source
+    if source not in _REFUSALS_TO_TRAIN:
+        from datastream.wire.history import check_has_no_evaluation  # the queue takes a while to import
+
+        try:
+            check_has_no_evaluation(source.samples)
+            _REFUSALS_TO_TRAIN[source] = None
+        except ConfigError as error:
+            _REFUSALS_TO_TRAIN[source] = str(error)
+    return _REFUSALS_TO_TRAIN[source]
+
+
 def warn_of_unread(batch: Batch, objective: Objective, model: nn.Module) -> None:
     """Name, once each, the user's channels that would shape training under another loss or model."""
+    check_may_be_trained(batch)  # each step that is trained comes here, and none that is only measured
     named = _NAMED_AS_UNREAD.setdefault(model, set())
     known: Container[str] = {*named, *CALL_KEYS, *fit.NEEDS_NO_READER, *fit.read_by(model), *objective.config.ignore}
     unread = [name for name in batch if name.isidentifier() and name not in known and not objective.reads(name)]
@@ -196,12 +223,18 @@ def check_gradients_are_shared(model: nn.Module, parallel: Parallel) -> None:
 
 
 def watch_own_loop(model: nn.Module | None, batch: Batch) -> None:
-    """Have the ranks of a loop without `step_backward` compared, once for each stream.
+    """Have the ranks of a loop without `step_backward` compared, once for each stream, and its data checked.
 
     That waits for the optimizer's step, where all ranks are sure to meet, and where nothing has changed yet.
     """
     parallel, watched = batch.parallel, _UNKNOWN_MODEL if model is None else model
-    if parallel.size == 1 or not torch.is_grad_enabled() or not parallel.reaches_others:
+    if not torch.is_grad_enabled():
+        return
+    refusal = _refusal_to_train(batch)
+    if refusal is not None:
+        _REFUSED_GRADIENTS[watched] = refusal
+        _watch_optimizers()
+    if parallel.size == 1 or not parallel.reaches_others:
         return
     if _CHECKED_STREAMS.get(watched) != batch.plan.builder_key:
         _take_over(watched, batch)
@@ -221,10 +254,12 @@ def _watch_optimizers() -> None:
 
 
 def _before_optimizer_step(optimizer: torch.optim.Optimizer, *unused: Any) -> None:
+    for model in list(_REFUSED_GRADIENTS):
+        if _may_update(optimizer, model):
+            raise ConfigError(f"{_REFUSED_GRADIENTS.pop(model)} To only measure them, use torch.no_grad().")
     for model in list(_UNCHECKED_BATCHES):
-        trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         is_unknown = model is _UNKNOWN_MODEL
-        if is_unknown or any(id(weight) in trained for weight in model.parameters()):
+        if _may_update(optimizer, model):
             parallel, facts = _UNCHECKED_BATCHES.pop(model)
             stream = _CHECKED_STREAMS.pop(model)  # a loop that is refused is refused again
             _check_ranks_agree(facts, parallel)
@@ -232,3 +267,8 @@ def _before_optimizer_step(optimizer: torch.optim.Optimizer, *unused: Any) -> No
                 check_gradients_are_shared(model, parallel)
             if is_unknown or model in _SHARING_GRADIENTS:
                 _CHECKED_STREAMS[model] = stream
+
+
+def _may_update(optimizer: torch.optim.Optimizer, model: nn.Module) -> bool:
+    trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    return model is _UNKNOWN_MODEL or any(id(weight) in trained for weight in model.parameters())

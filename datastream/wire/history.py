@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from datastream.errors import ConfigError, FormatError, OutOfRangeError, check_count
 from datastream.sample.channel import ADVANTAGES
 from datastream.sample.ids import Numbers
-from datastream.sample.samples import Samples
+from datastream.sample.samples import Samples, SampleSequence
 from datastream.sample.scopes import own_chunks
 from datastream.store.dataset import Dataset
 from datastream.store.folder import LocalFolder
@@ -46,16 +47,32 @@ def history_columns(dataset: Dataset) -> dict[str, pa.Array] | None:
     return {name: pa.array(column, kind) for (name, kind), column in zip(kinds.items(), facts.T, strict=True)}
 
 
-def check_has_no_evaluation(dataset: Dataset) -> None:
-    """Refuse to train on a queue's folder that holds rollouts which were put only for evaluation."""
+def check_has_no_evaluation(samples: SampleSequence) -> None:
+    """Refuse to train on rollouts that were put only for evaluation, in a queue's folder or in any view of one."""
+    locations = [dataset.location for dataset in samples.datasets if _has_evaluation(dataset)]
+    if locations and _is_evaluation(samples).any():
+        raise ConfigError(
+            f"{locations[0]} is a queue's folder with evaluation rollouts, which must not be trained. Copy the "
+            """others with `datastream select --where "sample.fate IS DISTINCT FROM 'evaluation'"`."""
+        )
+
+
+def _has_evaluation(dataset: Dataset) -> bool:
     if _database_of(dataset) is None:
-        return
+        return False
     with _reading(dataset) as tables:
-        if tables.has_evaluation_groups():
-            raise ConfigError(
-                f"{dataset.location} is a queue's folder with evaluation rollouts, which must not be trained. Copy the "
-                """others with `datastream select --where "sample.fate IS DISTINCT FROM 'evaluation'"`."""
-            )
+        return tables.has_evaluation_groups()
+
+
+def _is_evaluation(samples: SampleSequence) -> NDArray[np.bool_]:
+    if samples.whole is not samples:
+        return _is_evaluation(samples.whole).take(samples.numbers_in_whole(np.arange(len(samples))))
+    if samples.sources[0] is not samples:
+        return np.concatenate([_is_evaluation(source) for source in samples.sources])
+    columns = history_columns(samples) if isinstance(samples, Dataset) else None
+    if columns is None:
+        return np.zeros(len(samples), bool)
+    return np.array([fate == "evaluation" for fate in columns["fate"].to_pylist()], bool)
 
 
 def trained_step(dataset: Dataset, step: int) -> tuple[Numbers, Samples]:
