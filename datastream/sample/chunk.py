@@ -1,5 +1,6 @@
 """Zero-copy views of one Arrow record batch of samples."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -60,6 +61,15 @@ class Column(NamedTuple):
         buffers = [validity, pa.py_buffer(self.offsets)]
         return pa.Array.from_buffers(kind, len(self.is_set), buffers, children=[values])
 
+    def take(self, rows: NDArray[np.int64]) -> "Column":
+        """Copy some rows of a channel that is not ragged. As strings of bytes, Arrow copies each row in one move."""
+        size = self.values.itemsize * math.prod(self.values.shape[1:])
+        buffers = [None, pa.py_buffer(self.offsets.astype(np.int64) * size), pa.py_buffer(self.values)]
+        _, bounds, data = pa.Array.from_buffers(pa.large_binary(), len(self.is_set), buffers).take(rows).buffers()
+        offsets = (buffer_view(bounds, np.int64, 0, len(rows) + 1) // size).astype(np.int32)
+        values = buffer_view(data, self.values.dtype, 0, int(offsets[-1]) * size // self.values.itemsize)
+        return Column(offsets, values.reshape(-1, *self.values.shape[1:]), self.is_set[rows])
+
     def row(self, row: int) -> NDArray[Any] | None:
         return self.values[self.offsets[row] : self.offsets[row + 1]] if self.is_set[row] else None
 
@@ -114,6 +124,13 @@ class Chunk:
     @cached_property
     def images(self) -> ImageColumn | None:
         return ImageColumn(self.batch[IMAGES]) if has_image_column(self.batch.schema) else None
+
+    def take(self, rows: NDArray[np.int64]) -> pa.RecordBatch:
+        """As `batch.take`, which would first list the place of every token."""
+        copied = {c.name: self.columns[c.name].take(rows).to_arrow(c) for c in self.channels if not c.is_ragged}
+        names = self.batch.schema.names
+        columns = [copied[name] if name in copied else self.batch[name].take(rows) for name in names]
+        return pa.RecordBatch.from_arrays(columns, schema=self.batch.schema)
 
     def token_hashes(self) -> NDArray[np.uint64]:
         """Return the record id that each sample has if it was made from tokens."""

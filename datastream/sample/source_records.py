@@ -14,6 +14,7 @@ Numbers = NDArray[np.int64]
 
 KEY = np.dtype([("record_id", np.uint64), ("piece", np.int32)])
 """What splits and selections need of a record. The id 0 stands for one that is not known."""
+_RECORDS_AT_ONCE = 4096
 
 
 class SourceRecord(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -173,6 +174,11 @@ class RecordRefs(NamedTuple):
             for place, record in zip(places.tolist(), store.read(self.number[places]), strict=True):
                 records[place] = record
         return records
+
+    def each(self) -> Iterator[SourceRecord | None]:
+        """Yield what `read` returns, and hold only a part of it in memory."""
+        for start in range(0, len(self.store), _RECORDS_AT_ONCE):
+            yield from self.take(np.arange(start, min(start + _RECORDS_AT_ONCE, len(self.store)))).read()
 
     def _by_store(self) -> Iterator[tuple[RecordStore, Numbers]]:
         if self.stores:

@@ -210,11 +210,12 @@ def check_images(chunk: Chunk, first: int) -> None:
 
 
 def _check_metadata(metadata: pa.StringArray, first: int) -> None:
-    for row, text in enumerate(metadata.to_pylist() if metadata.null_count < len(metadata) else ()):
+    # Distinct texts come in the order of their first rows, so the first bad sample is still the one that is named.
+    for text in pc.unique(metadata).to_pylist() if metadata.null_count < len(metadata) else ():
         try:
             value = None if text is None else decode_metadata(text)
             if value and len(text) > MAX_METADATA_DEPTH < text.count("[") + text.count("{"):
                 checked_json("metadata", value)  # the decoder checks all but the depth
         except SampleError:
-            with naming_sample(first + row):  # only now, as it costs more than the check
+            with naming_sample(first + pc.index(metadata, text).as_py()):
                 raise

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from datastream.errors import SampleError
-from datastream.sample.source_records import KEY, Numbers, RecordStore, SourceRecord, bare_records, by_value
+from datastream.sample.source_records import KEY, Numbers, RecordRefs, RecordStore, SourceRecord, bare_records, by_value
 from datastream.store.checksums import CheckedFiles
 from datastream.store.ipc import deserialize
 from datastream.store.manifest import FileEntry, damaged, starts_of
@@ -36,12 +36,12 @@ def keys_batch(keys: NDArray[Any]) -> pa.RecordBatch:
     return pa.record_batch([np.ascontiguousarray(keys[name]) for name in KEYS_SCHEMA.names], KEYS_SCHEMA)
 
 
-def records_batch(records: _Block) -> pa.RecordBatch | None:
+def records_batch(refs: RecordRefs) -> pa.RecordBatch | None:
     """Return the records of one shard as compressed blocks, or None if their keys say all that is known."""
-    if not any(record and (record.content or record.place) for record in records):
+    if not refs.has_details or not any(record and (record.content or record.place) for record in refs.each()):
         return None
     counts, sizes, blocks = [], [], []
-    for block in _cut_blocks(records):
+    for block in _cut_blocks(refs.each()):
         packed = msgspec.msgpack.encode(block)
         if len(packed) > MAX_BLOCK_BYTES:
             raise SampleError(f"a record takes {len(packed)} bytes, but the limit is {MAX_BLOCK_BYTES}. Split it.")

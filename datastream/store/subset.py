@@ -72,7 +72,7 @@ class Subset(SampleSequence):
         return self._part(self.whole.verified_chunk(own), rows)
 
     def _part(self, chunk: Chunk, rows: Numbers) -> Chunk:
-        return chunk if len(rows) == len(chunk) else Chunk(chunk.batch.take(rows), self.channels)
+        return chunk if len(rows) == len(chunk) else Chunk(chunk.take(rows), self.channels)
 
     def copy_rows(self, number: int, rows: Numbers) -> pa.RecordBatch:
         own, kept = self.place(number)

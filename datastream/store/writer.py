@@ -244,7 +244,7 @@ class DatasetWrite:
         self._targets += int(index.targets.sum())
 
     def _stage_records(self, refs: RecordRefs) -> FileEntry | None:
-        batch = records_batch(refs.read()) if refs.has_details else None
+        batch = records_batch(refs)
         if batch is None:
             return None
         return msgspec.structs.replace(self._stage("records-{}.ipc", len(self._shards), batch), samples=len(refs.store))
