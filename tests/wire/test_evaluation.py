@@ -36,7 +36,7 @@ def test_no_step_is_trained_from_data_that_has_them(data):
         with pytest.raises(ConfigError, match="evaluation rollouts"):
             step_backward(LogProbModel(model), first_step(view))
     with pytest.raises(ConfigError, match="evaluation rollouts"):
-        Trainer(model).update(first_step(data))
+        Trainer({"actor": model}).update("actor", first_step(data))
     assert all(weight.grad is None for weight in model.parameters())
 
 
