@@ -22,11 +22,19 @@ def runnable_blocks(page):
     return ["\n" * text.count("\n", 0, block.start(2)) + block[2] for block in BLOCK.finditer(text) if not block[1]]
 
 
+def example_model():
+    """Run the block that the manual's pages refer to. Only `model` comes back, so a page needs its own imports."""
+    section = (ROOT / "docs" / "concepts.md").read_text().split("\n## A model for the examples\n")[1]
+    names = {}
+    exec(BLOCK.search(section)[2], names)
+    return names["model"]
+
+
 @pytest.mark.parametrize("page", list(filter(runnable_blocks, PAGES)), ids=lambda page: page.name)
 def test_the_code_on_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)  # whatever has run before
-    names = {"__name__": "page"}
+    names = {"__name__": "page", "model": example_model()}
     for block in runnable_blocks(page):
         exec(compile(block, str(page), "exec"), names)
 
