@@ -24,7 +24,7 @@ test-gpu: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -k "gpu or varlen" tests/gpu tests/model tests/stream/test_loader.py
 	HF_HUB_OFFLINE=1 $(BIN)/python -m tools.bench.gpu_report runs/test-gpu.md
 
-# The recorder against your own engine. docs/engines.md explains URL, MODEL and WEIGHTS.
+# The recorder against your own engine. docs/online-rl.md explains URL, MODEL and WEIGHTS.
 test-engine: $(READY)
 	@test -n "$(URL)" || { echo "Give the engine's address: make test-engine URL=http://127.0.0.1:8000"; exit 1; }
 	ENGINE_URL="$(URL)" ENGINE_MODEL="$(MODEL)" ENGINE_WEIGHTS="$(WEIGHTS)" $(BIN)/pytest -rsP tests/engine/test_any_engine.py

@@ -1,4 +1,4 @@
-"""From an agent's calls to rollouts, and from published weights to an engine. docs/engines.md is the guide."""
+"""From an agent's calls to rollouts, and from published weights to an engine. docs/online-rl.md is the guide."""
 
 from datastream.engine.client import Episode, Recorder
 

@@ -1,4 +1,4 @@
-"""Samples as bytes, and a durable queue between rollout workers and trainer ranks. docs/wire.md is the guide."""
+"""Samples as bytes, and a durable queue between rollout workers and trainer ranks. docs/online-rl.md is the guide."""
 
 from datastream.wire.async_client import AsyncClient
 from datastream.wire.client import Client
