@@ -4,9 +4,19 @@ import json
 import re
 import shlex
 
+import msgspec
 import pytest
 import torch
 
+from datastream.convert.read import stored
+from datastream.sample.index import IMAGE_INDEX_SCHEMA
+from datastream.sample.schema import RECORD_FIELDS, SchemaMetadata
+from datastream.sample.source_records import SourceRecord
+from datastream.store.manifest import Manifest
+from datastream.store.record_files import KEYS_SCHEMA, RECORDS_SCHEMA
+from datastream.wire import protocol, step_index
+from datastream.wire.actions import ACTIONS
+from datastream.wire.provenance import WireProvenance
 from tests.conftest import ROOT
 from tests.images import drawn, save_processor
 from tests.vision import vision_model
@@ -55,6 +65,20 @@ def test_a_page_is_in_the_readme_and_links_to_files_and_headings_that_exist(page
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+def test_the_specification_names_every_field_column_action_and_error():
+    messages = [kind for kind in vars(protocol).values() if isinstance(kind, type) and issubclass(kind, msgspec.Struct)]
+    files = [Manifest, SchemaMetadata, stored._StoredContent, WireProvenance, step_index._IndexNotes]
+    columns = [*RECORD_FIELDS, *IMAGE_INDEX_SCHEMA, *KEYS_SCHEMA, *RECORDS_SCHEMA, *step_index._COLUMNS]
+    names = {*ACTIONS, *map(bytes.decode, protocol.ERRORS), *(column.name for column in columns)}
+    _, structs = msgspec.json.schema_components([*messages, *files])
+    for struct in structs.values():
+        names.update(struct.get("properties", ()))
+    names.update(SourceRecord.__struct_fields__)
+
+    quoted = " ".join(re.findall(r"`([^`]+)`", prose(ROOT / "docs" / "format.md")))
+    assert names - set(re.findall(r"\w+", quoted)) == set()
 
 
 @pytest.mark.parametrize("title", ["SFT", "Preferences", "RL", "Images"])
