@@ -1,4 +1,4 @@
-"""The settings of training. Each class is a table of the TOML file, and docs/settings.md lists each key."""
+"""The settings of training. Each class is a table of the TOML file, and docs/training.md lists each key."""
 
 import math
 from typing import Literal

@@ -63,5 +63,5 @@ def test_the_manual_has_every_key():
             for member in getattr(field.type, "types", [field.type]):
                 yield from keys(member) if isinstance(member, msgspec.inspect.StructType) else ()
 
-    manual = (ROOT / "docs" / "settings.md").read_text()
+    manual = (ROOT / "docs" / "training.md").read_text()
     assert [key for key in keys(msgspec.inspect.type_info(TrainConfig)) if f"`{key}`" not in manual] == []
