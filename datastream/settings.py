@@ -7,6 +7,7 @@ import msgspec
 
 from datastream.errors import ConfigError, check_choice, check_count
 
+BackendName = Literal["auto", "serial", "sdpa-reference", "varlen"]
 Reduction = Literal["token_mean", "rollout_mean", "sum"]
 Correction = Literal["none", "token_truncate", "token_mask", "rollout_truncate", "rollout_mask"]
 

@@ -23,7 +23,6 @@ from datastream.convert.read.images import ImageFiles, Stamps
 from datastream.convert.read.messages import Message, Part, joined, status_of, with_markers
 from datastream.convert.read.records import Provenance, Record, SkippedRecord, StoredRecord
 from datastream.convert.read.rows import (
-    RECORD_ID,
     RowImporter,
     as_record_id,
     is_sample,
@@ -50,6 +49,7 @@ from datastream.sample.sample import Sample, unchecked_sample
 from datastream.sample.samples import Samples
 from datastream.sample.schema import image_processor_of
 from datastream.sample.source_records import SourceRecord
+from datastream.store.importing.hf import RECORD_ID
 
 _MAX_FORMATS = 64
 

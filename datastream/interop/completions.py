@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from datastream.errors import SampleError
 from datastream.interop.differences import holds_something, unread
-from datastream.interop.incoming import ROUTED_EXPERTS, field, required, status_of, version_numbers
+from datastream.interop.incoming import field, required, status_of, version_numbers
 from datastream.interop.routing import read_routing
-from datastream.sample.channel import SAMPLING_IDS, Channel
+from datastream.sample.channel import ROUTED_EXPERTS, SAMPLING_IDS, Channel
 from datastream.sample.ragged import Ragged
 from datastream.sample.sample import Sample
 from datastream.sample.values import as_numbers, naming_sample

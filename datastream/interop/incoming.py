@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from datastream.errors import SampleError
-from datastream.sample.channel import BUILT_IN, Channel, merge_channels
+from datastream.sample.channel import BUILT_IN, ROUTED_EXPERTS, Channel, merge_channels
 from datastream.sample.sample import Sample
 from datastream.sample.samples import Samples
 from datastream.sample.values import as_numbers
 
-ROUTED_EXPERTS = "routed_experts"
 # Only the first three say that an answer is complete. A reason that is not here is refused.
 _STATUSES = {
     **dict.fromkeys(["stop", "tool_calls", "function_call"], "completed"),

@@ -8,7 +8,6 @@ import numpy as np
 from datastream.errors import SampleError, check_count
 from datastream.interop.differences import LostSignal, holds_something, lost_in, refuse_losses, undeclared, unread, warn
 from datastream.interop.incoming import (
-    ROUTED_EXPERTS,
     as_id,
     collect,
     field,
@@ -18,7 +17,7 @@ from datastream.interop.incoming import (
     with_routing,
 )
 from datastream.interop.outgoing import ExportRow, export_rows, lost_shares, lost_weights, rewards_of
-from datastream.sample.channel import ADVANTAGES, LOSS_MASK, SAMPLING_IDS, Channel, merge_channels
+from datastream.sample.channel import ADVANTAGES, LOSS_MASK, ROUTED_EXPERTS, SAMPLING_IDS, Channel, merge_channels
 from datastream.sample.ragged import Ragged
 from datastream.sample.records import AdapterRef
 from datastream.sample.sample import Sample

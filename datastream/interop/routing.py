@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from datastream.errors import ConfigError, SampleError
-from datastream.interop.incoming import ROUTED_EXPERTS, field
-from datastream.sample.channel import Channel
+from datastream.interop.incoming import field
+from datastream.sample.channel import ROUTED_EXPERTS, Channel
 from datastream.sample.values import as_numbers, cast_values
 
 __all__ = ["routing_channel"]

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from datastream.errors import ConfigError, SampleError, check_choice
 from datastream.interop.differences import LostSignal, lost_in, refuse_losses
-from datastream.interop.incoming import ROUTED_EXPERTS, collect, field, required, sample_of
+from datastream.interop.incoming import collect, field, required, sample_of
 from datastream.interop.outgoing import ExportRow, export_rows, lost_by_imitation, lost_channel, lost_shares
-from datastream.sample.channel import ADVANTAGES, LOSS_MASK, LOSS_WEIGHTS, SAMPLING_IDS
+from datastream.sample.channel import ADVANTAGES, LOSS_MASK, LOSS_WEIGHTS, ROUTED_EXPERTS, SAMPLING_IDS
 from datastream.sample.sample import Sample
 from datastream.sample.samples import Samples
 from datastream.sample.values import as_numbers, naming_sample

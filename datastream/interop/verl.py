@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from datastream.errors import ConfigError, SampleError, check_count
 from datastream.interop.differences import LostSignal, holds_something, lost_in, refuse_losses, undeclared, unread, warn
 from datastream.interop.incoming import (
-    ROUTED_EXPERTS,
     as_id,
     collect,
     field,
@@ -21,7 +20,7 @@ from datastream.interop.incoming import (
 )
 from datastream.interop.outgoing import ExportRow, export_rows, lost_channel, lost_shares, lost_weights, rewards_of
 from datastream.rollout.advantages import group_advantages
-from datastream.sample.channel import ADVANTAGES, LOSS_MASK, Channel
+from datastream.sample.channel import ADVANTAGES, LOSS_MASK, ROUTED_EXPERTS, Channel
 from datastream.sample.records import UNTRAINED_STATUSES
 from datastream.sample.sample import Sample
 from datastream.sample.samples import Samples

@@ -13,9 +13,9 @@ from datastream.losses.policy import resolve_loop_weights
 from datastream.losses.tokens import TEACHER_IDS, TEACHER_LOG_PROBS
 from datastream.model.looped.latents import LATENT_SEED
 from datastream.model.looped.protocol import is_looped
-from datastream.model.routing import ROUTED_EXPERTS, Experts, check_routing
+from datastream.model.routing import Experts, check_routing
 from datastream.model.traits import context_of, embedding_table
-from datastream.sample.channel import BUILT_IN, RESERVED_NAMES, SAMPLING_IDS
+from datastream.sample.channel import BUILT_IN, RESERVED_NAMES, ROUTED_EXPERTS, SAMPLING_IDS
 from datastream.sample.records import AdapterRef
 from datastream.sample.samples import SampleSequence
 from datastream.stream.batch import Batch

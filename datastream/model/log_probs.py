@@ -8,7 +8,8 @@ from datastream.errors import check_temperature
 from datastream.losses import Scores
 from datastream.model.compiling import compiles_only_callees, uncompiled
 from datastream.model.guards import watch_own_loop
-from datastream.model.runner import BackendName, Runner
+from datastream.model.runner import Runner
+from datastream.settings import BackendName
 from datastream.stream.batch import Batch
 
 

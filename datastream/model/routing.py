@@ -20,9 +20,9 @@ from datastream.model.compiling import compiles_only_callees, uncompiled
 from datastream.model.probe import agree
 from datastream.model.traits import decoder_of, layers_of, text_config
 from datastream.model.wrapping import has_wrappers, wrap_forward
+from datastream.sample.channel import ROUTED_EXPERTS
 from datastream.stream.batch import Batch
 
-ROUTED_EXPERTS = "routed_experts"
 _INSTEAD = f'To let the model choose its experts itself, set ignore = ["{ROUTED_EXPERTS}"] in the loss.'
 _COUNT_NAMES = ("num_experts", "num_local_experts", "n_routed_experts")
 _HANDED_ROW: ContextVar[PackedRow | None] = ContextVar("handed row", default=None)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,7 @@ from datastream.model.attention.transformers_hook import PASS_KEYWORD
 from datastream.model.body import take_apart
 from datastream.model.compiling import Compiler, compiles_only_callees, uncompiled
 from datastream.model.head import Targets
-from datastream.model.routing import ROUTED_EXPERTS, check_routing
+from datastream.model.routing import check_routing
 from datastream.model.traits import (
     check_adapters,
     embedding_table,
@@ -31,10 +31,10 @@ from datastream.model.traits import (
 )
 from datastream.model.vision import ImageInputs
 from datastream.model.wrapping import restore_wrappers, wrap_forward
+from datastream.sample.channel import ROUTED_EXPERTS
+from datastream.settings import BackendName
 from datastream.stream.batch import Batch
 from datastream.stream.upload import upload
-
-BackendName = Literal["auto", "serial", "sdpa-reference", "varlen"]
 
 
 class Backend(NamedTuple):

@@ -6,13 +6,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from datastream.rollout.groups import grouping_of
+from datastream.sample.channel import ROUTED_EXPERTS
 from datastream.sample.chunk import Chunk
 from datastream.sample.prefixes import common_prefixes
 from datastream.sample.sample import Sample
 from datastream.sample.samples import Samples, with_column
 from datastream.sample.scopes import own_chunks
-
-_ROUTING = "routed_experts"
 
 
 def share_prompt_routing(samples: Iterable[Sample]) -> Samples:
@@ -22,11 +21,12 @@ def share_prompt_routing(samples: Iterable[Sample]) -> Samples:
     prefix. The routing of a response is never changed. It takes a copy of the channel.
     """
     samples = Samples(samples)
-    channel = next((channel for channel in samples.channels if channel.name == _ROUTING), None)
-    if channel is None or channel.span != "tokens" or _ROUTING not in samples.schema.names:
+    channel = next((channel for channel in samples.channels if channel.name == ROUTED_EXPERTS), None)
+    if channel is None or channel.span != "tokens" or ROUTED_EXPERTS not in samples.schema.names:
         return samples
     chunks = list(own_chunks(samples))
-    copies = {chunk: chunk.columns[_ROUTING]._replace(values=chunk.columns[_ROUTING].values.copy()) for chunk in chunks}
+    columns = {chunk: chunk.columns[ROUTED_EXPERTS] for chunk in chunks}
+    copies = {chunk: column._replace(values=column.values.copy()) for chunk, column in columns.items()}
     groups: defaultdict[int, list[tuple[Chunk, int]]] = defaultdict(list)
     places = ((chunk, row) for chunk in chunks for row in range(len(chunk)))
     for (chunk, row), group in zip(places, grouping_of(samples).group.tolist(), strict=True):

@@ -136,6 +136,8 @@ LOSS_WEIGHTS = Channel("loss_weights", "float32", default=1)
 ADVANTAGES = Channel("advantages", "float32")
 SAMPLING_IDS = Channel("sampling_ids", "int32", shape=(None,))
 """The ids that each token was drawn from. An empty list stands for the whole vocabulary."""
+ROUTED_EXPERTS = "routed_experts"
+"""The name of the channel with the experts that each token went to. Its shape depends on the model."""
 
 BUILT_IN = {
     channel.name: channel

@@ -6,12 +6,10 @@ from typing import Literal
 import msgspec
 
 from datastream.errors import ConfigError, check_temperature
+from datastream.settings import BackendName, Settings
 from datastream.settings import LossConfig as LossConfig
-from datastream.settings import Settings
 from datastream.train.modules.selector import ApplyTo, check_selector
 
-# As in model/runner.py, which needs torch. A mistyped setting is refused before that is imported.
-BackendName = Literal["auto", "serial", "sdpa-reference", "varlen"]
 DEFAULT_MAX_TOKENS = 2048
 _DEFAULT_BATCH_SIZE = 8
 _DEFAULT_DECAY_RATIO = 0.1

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from datastream.convert.read.copies import PROVENANCE_KEY, plain_schema, with_plain_images
 from datastream.convert.read.inputs import suffix_of, without_credentials
 from datastream.convert.read.records import Provenance, StoredRecord
-from datastream.convert.read.rows import PROVENANCE, RECORD_ID, sample_as_row
+from datastream.convert.read.rows import sample_as_row
 from datastream.convert.read.stored import as_plain_record, conversations_of, lost_channels, stored_records
 from datastream.errors import AlreadyExistsError, ConfigError, ConvertError, DatastreamWarning, StorageError
 from datastream.sample.channel import ADVANTAGES, BUILT_IN, LOSS_MASK, LOSS_WEIGHTS, TOKENS, Channel
@@ -32,6 +32,7 @@ from datastream.sample.scopes import batches_apart
 from datastream.sample.targets import chunk_targets, response_positions, target_positions
 from datastream.store.dataset import Dataset
 from datastream.store.durable import replacing
+from datastream.store.importing.hf import PROVENANCE, RECORD_ID
 from datastream.store.importing.tokenized import IGNORE_INDEX
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}

@@ -12,14 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from datastream.convert.read.records import Provenance, Record
-from datastream.convert.read.rows import (
-    PROVENANCE,
-    RECORD_ID,
-    as_provenance,
-    as_record_id,
-    sample_as_row,
-    sample_fields,
-)
+from datastream.convert.read.rows import as_provenance, as_record_id, sample_as_row, sample_fields
 from datastream.sample.channel import TOKENS, Channel
 from datastream.sample.chunk import Chunk
 from datastream.sample.images.column import IMAGES, IMAGES_FIELD, ImageColumn, has_image_column, image_array
@@ -33,6 +26,7 @@ from datastream.sample.scopes import batches_apart
 from datastream.sample.source_records import SourceRecord
 from datastream.sample.validate import checked_chunk
 from datastream.sample.values import as_numbers, naming_sample
+from datastream.store.importing.hf import PROVENANCE, RECORD_ID
 from datastream.store.shards import cut_shards
 
 PROVENANCE_KEY = b"datastream.provenance"

@@ -11,6 +11,7 @@ import msgspec
 
 from datastream.convert.read.records import TOO_DEEP, check_depth
 from datastream.errors import ConvertError
+from datastream.store.importing.importer import WEIGHT_COLUMNS
 
 Fields = dict[str, Any]
 
@@ -18,9 +19,8 @@ NO_AUDIO_OR_VIDEO = (
     "Only text and images are converted. Put a transcript in place of audio, and a few frames, as images, in place of "
     "a video."
 )
-WEIGHT_FIELDS = ("weight", "loss_weight", "trainable")
 # Axolotl's and verl's can switch a user's message on. Those of ms-swift and slime only scale what is trained anyway.
-_SETTING = (*WEIGHT_FIELDS, "train", "training", "loss_mask")
+_SETTING = (*WEIGHT_COLUMNS, "train", "training", "loss_mask")
 _SCALING = ("loss", "loss_scale", "step_loss_mask")
 _SWITCHES = ("train", "training", "loss_mask", "loss", "step_loss_mask")
 _MAX_PYTHON_CHARACTERS = 1 << 20  # parsing takes a few hundred bytes for each
@@ -127,7 +127,7 @@ def as_number(value: Any, name: str) -> float:
     return number
 
 
-def take_weight(fields: dict[str, Any], owner: str, default: float, names: tuple[str, ...] = WEIGHT_FIELDS) -> float:
+def take_weight(fields: dict[str, Any], owner: str, default: float, names: tuple[str, ...] = WEIGHT_COLUMNS) -> float:
     """Remove the weight fields, and return their product: `trainable: false` beside a weight switches it off."""
     product = None
     for name in names:

@@ -18,13 +18,11 @@ from datastream.sample.records import AdapterRef
 from datastream.sample.sample import Sample, set_channels
 from datastream.sample.schema import ChannelSpec, declared_channels
 from datastream.sample.versions import EXPORTED_ROW, rows_version
+from datastream.store.importing.hf import HARMLESS_LISTS, PROVENANCE
 from datastream.store.importing.importer import BadRow, holds_images, import_rows
 from datastream.store.importing.tokenized import TOKEN_COLUMNS
 
-PROVENANCE, RECORD_ID = "provenance", "record_id"
-"""The columns that an export adds to each row."""
 _RECORDS = ("reward", "group_id", "rollout_id", "status", "weight_versions", "adapter", "metadata")
-_HARMLESS_LISTS = ("token_type_ids", "mm_token_type_ids", "special_tokens_mask", "length", "weight_versions")
 
 
 def is_sample(fields: dict[str, Any]) -> bool:
@@ -148,7 +146,7 @@ def take_tokenized(fields: dict[str, Any]) -> dict[str, Any]:
 
 def refuse_unread_tokens(fields: dict[str, Any], kept: Collection[str]) -> None:
     """A list of numbers beside `input_ids`, such as `label`, may say what is trained."""
-    for name in sorted(fields.keys() - {*kept, *_HARMLESS_LISTS}):
+    for name in sorted(fields.keys() - {*kept, *HARMLESS_LISTS}):
         value = fields[name]
         is_list = isinstance(value, list) and value and isinstance(value[0], int | float)
         if is_list or (isinstance(value, str) and re.match(r"\[\s*-?\d+\s*[, ]", value)):

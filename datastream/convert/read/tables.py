@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from datastream.convert.read.copies import export_records, holds_samples, provenance_of
-from datastream.convert.read.fields import WEIGHT_FIELDS
 from datastream.convert.read.records import MAX_RECORD_BYTES, Provenance, Record, too_large
 from datastream.convert.read.shapes.conversations import holds_messages
 from datastream.errors import ConvertError, FormatError
@@ -21,13 +20,14 @@ from datastream.sample.encode import MAX_SAMPLE_BYTES
 from datastream.sample.origin import NO_FACTS
 from datastream.sample.samples import SampleSequence
 from datastream.store.importing.hf import hf_facts
+from datastream.store.importing.importer import WEIGHT_COLUMNS
 
 PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARRO", b"\xff\xff\xff\xff"
 ROWS_AT_ONCE = 256
 _VALUES_AT_ONCE = 1 << 20
 _BYTES_AT_ONCE = 16 << 20
 # In these a NaN may be the result of a failed calculation, so it is refused and not taken for an empty cell.
-_NUMBERS = (*WEIGHT_FIELDS, "reward")
+_NUMBERS = (*WEIGHT_COLUMNS, "reward")
 _IDS = ("group_id", "group", "rollout_id")
 
 

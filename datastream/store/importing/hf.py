@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 _ROWS_AT_ONCE = 1024
 # `datasets` keeps a description through `filter`, `map`, `concatenate_datasets` and saving, and drops Arrow's metadata.
 _FACTS_MARK = "Made by datastream: "
-_PROVENANCE, _RECORD_ID = "provenance", "record_id"
-_HARMLESS_LISTS = ("token_type_ids", "mm_token_type_ids", "special_tokens_mask", "length", "weight_versions")
+PROVENANCE, RECORD_ID = "provenance", "record_id"
+HARMLESS_LISTS = ("token_type_ids", "mm_token_type_ids", "special_tokens_mask", "length", "weight_versions")
 
 
 class _RowOrigin(msgspec.Struct):
@@ -58,12 +58,12 @@ def to_hf(samples: SampleSequence, fingerprint: str) -> "datasets.Dataset":
             "to_hf cannot share images with datasets. Use `datastream export`, and load its Parquet files."
         )
     table = pa.Table.from_batches(batches_apart(samples), samples.schema)
-    if any(table[name].null_count < len(table) for name in ID_COLUMNS) and _PROVENANCE not in table.column_names:
+    if any(table[name].null_count < len(table) for name in ID_COLUMNS) and PROVENANCE not in table.column_names:
         # So that the ids stay apart from those of other rows, if the two are concatenated.
         scope = hashlib.sha256(" ".join(samples.scope_names).encode()).hexdigest()[:16]
         stated = msgspec.json.encode({"scope": scope}).decode()
         parts = [pa.repeat(stated, len(batch)) for batch in table.to_batches()]
-        table = table.append_column(_PROVENANCE, pa.chunked_array(parts))
+        table = table.append_column(PROVENANCE, pa.chunked_array(parts))
     description = "" if samples.facts == NO_FACTS else _FACTS_MARK + msgspec.json.encode(samples.facts).decode()
     return datasets.Dataset(table, datasets.DatasetInfo(description=description), fingerprint=fingerprint)
 
@@ -115,16 +115,16 @@ class _HubReader:
         self._stated: dict[Any, _RowOrigin | None] = {None: None}
         self._ignored: set[str] = set()
         self.facts = hf_facts(dataset, mixed_templates)
-        self.records: deque[SourceRecord | None] | None = deque() if _RECORD_ID in names else None
+        self.records: deque[SourceRecord | None] | None = deque() if RECORD_ID in names else None
 
     def scoped_batches(self) -> Iterator[tuple[pa.RecordBatch, str | None]]:
         first = 0
         for table in self._dataset.with_format("arrow").iter(_ROWS_AT_ONCE):
-            texts = table[_PROVENANCE].to_pylist() if _is_text(table, _PROVENANCE) else [None] * len(table)
+            texts = table[PROVENANCE].to_pylist() if _is_text(table, PROVENANCE) else [None] * len(table)
             start = 0
             for stated, run in groupby(map(self._row_origin, texts)):
                 rows = table.slice(start, len(list(run)))
-                rows = rows.drop_columns(_PROVENANCE) if stated else rows
+                rows = rows.drop_columns(PROVENANCE) if stated else rows
                 for batch in self._batches(rows, first + start):
                     yield batch, stated.scope if stated else None
                 start += len(rows)
@@ -140,7 +140,7 @@ class _HubReader:
             try:
                 stated = self._stated[text] = msgspec.json.decode(text, type=_RowOrigin)
             except msgspec.DecodeError as error:
-                raise ConfigError(f"{_PROVENANCE} is not as datastream writes it: {error}.") from None
+                raise ConfigError(f"{PROVENANCE} is not as datastream writes it: {error}.") from None
             parts = [("an earlier row", self.facts), ("a later row", Facts(stated.origin, stated.scorers))]
             self.facts = common_facts(parts, self._mixed_templates)
             self._channels = merge_channels(self._channels, (spec.channel() for spec in stated.channels))
@@ -148,10 +148,10 @@ class _HubReader:
 
     def _batches(self, table: pa.Table, first: int) -> Iterator[pa.RecordBatch]:
         ids: list[str | None] = [None] * len(table)
-        if _is_text(table, _RECORD_ID):
-            ids, table = table[_RECORD_ID].to_pylist(), table.drop_columns(_RECORD_ID)
-        if _PROVENANCE in table.column_names and table[_PROVENANCE].null_count == len(table):
-            table = table.drop_columns(_PROVENANCE)
+        if _is_text(table, RECORD_ID):
+            ids, table = table[RECORD_ID].to_pylist(), table.drop_columns(RECORD_ID)
+        if PROVENANCE in table.column_names and table[PROVENANCE].null_count == len(table):
+            table = table.drop_columns(PROVENANCE)
         if not self._is_tokenized:
             self._note_records(ids)
             yield _from_own_columns(table, self._channels, first)
@@ -179,7 +179,7 @@ def _check_can_ignore(column: pa.Field) -> None:
     """A list of numbers is most likely labels, a mask or weights, and a label says whether an answer is good."""
     item = getattr(column.type, "value_type", pa.null())
     is_numbers = pa.types.is_integer(item) or pa.types.is_floating(item) or pa.types.is_boolean(item)
-    if (is_numbers and column.name not in _HARMLESS_LISTS) or column.name.lower() == "label":
+    if (is_numbers and column.name not in HARMLESS_LISTS) or column.name.lower() == "label":
         raise ConfigError(
             f"the column {column.name} may say what to train, but would be ignored. Rename it to labels, loss_mask, "
             "loss_weights or reward, declare it in write_dataset(channels=...), or remove it."
