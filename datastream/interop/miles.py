@@ -43,7 +43,7 @@ _FIX = "Pass the dictionary of train data, or a list of the framework's samples.
 
 
 def to_miles(samples: Any, *, reward_key: str | None = None, may_lose: Iterable[str] = ()) -> dict[str, list[Any]]:
-    """Return the train data that miles makes from its own samples: lists with one entry for each sample.
+    """Return the samples as miles's train data. That is lists with one entry for each sample.
 
     Signal that its own losses would ignore is an error, unless `may_lose` names it.
     """
@@ -120,7 +120,7 @@ def _one_advantage(row: ExportRow) -> float | None:
 def from_miles(
     data: Any, *, group_size: int | None = None, channels: Iterable[Channel] = (), may_lose: Iterable[str] = ()
 ) -> Samples:
-    """Return the samples in train data, or in a list of miles samples, which may be nested by group.
+    """Return the samples in train data, or in a list of the framework's samples. That may be nested by group.
 
     Args:
         group_size: Rollouts for each prompt. Train data does not say which form a group, except by their order.

@@ -19,7 +19,9 @@ _NPY_MAGIC = b"\x93NUMPY"
 
 
 def routing_channel(config: Any) -> Channel:
-    """Return the declaration of `routed_experts` for a model, in the smallest dtype that its count of experts allows.
+    """Return the declaration of `routed_experts` for a model.
+
+    It has the smallest dtype that the model's count of experts allows.
 
     Args:
         config: The model's transformers configuration, or its `config.json` as a dictionary.

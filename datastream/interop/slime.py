@@ -10,7 +10,7 @@ __all__ = ["from_slime", "to_slime"]
 
 
 def to_slime(samples: Any, *, reward_key: str | None = None, may_lose: Iterable[str] = ()) -> dict[str, list[Any]]:
-    """Return the train data that slime makes from its own samples: lists with one entry for each sample.
+    """Return the samples as slime's train data. That is lists with one entry for each sample.
 
     Signal that its own losses would ignore is an error, unless `may_lose` names it.
     """

@@ -29,7 +29,9 @@ _FIX = "Pass a list of Datum."
 
 
 def to_tinker(samples: Any, loss_fn: str | None = None, *, may_lose: Iterable[str] = ()) -> list[Any]:
-    """Return a `tinker.Datum` for each sample, with the inputs of one of Tinker's losses, which all sum over tokens.
+    """Return a `tinker.Datum` for each sample.
+
+    It has the inputs of one of Tinker's losses, which all sum over tokens.
 
     Args:
         loss_fn: By default `"importance_sampling"` if the samples have advantages, and otherwise `"cross_entropy"`.

@@ -23,14 +23,17 @@ from datastream.stream.batch import Batch
 from datastream.stream.parallel import Parallel
 from datastream.stream.stream import DataStream
 
+__all__ = ["TitanLoader"]
+
 _ENDLESS = 2**62
 
 
 class TitanLoader(BaseDataLoader):  # type: ignore[misc]
-    """Packs the data into one row of micro-batches, which the ranks take in turn.
+    """A data loader for torchtitan's trainer.
 
-    So a step has the same samples on any number of ranks, and a checkpoint resumes on any, as long as
-    `num_tokens_per_microbatch_per_dp_rank` and `num_tokens_per_train_step` stay the same.
+    It packs the data into one row of micro-batches, which the ranks take in turn. So a step has the same samples on
+    any number of ranks, and a checkpoint resumes on any, as long as `num_tokens_per_microbatch_per_dp_rank` and
+    `num_tokens_per_train_step` stay the same.
     """
 
     @dataclass(kw_only=True, slots=True)

@@ -23,7 +23,7 @@ _FLOAT32_ROUNDING = 2.0**-22
 def group_advantages(
     samples: Iterable[Sample], *, normalize: bool = True, reward_key: str | None = None, overwrite: bool = False
 ) -> Samples:
-    """Return the samples with `advantages`: their rollout's reward less its group's mean, wherever the mask is 1.
+    """Return the samples with GRPO's `advantages`. A target gets its rollout's reward less its group's mean.
 
     A rollout counts once, with the status of its last sample and the last reward that it has. An aborted, failed or
     pending one stays out of the baseline, and its advantages are zero. A sample with neither a group nor a reward is

@@ -16,7 +16,7 @@ from datastream.sample.values import as_numbers, cast_values
 
 
 class RolloutBuilder:
-    """Keeps the exact tokens of one episode, so that nothing which was sampled is ever tokenized again.
+    """Builds the samples of one episode from its exact tokens. Nothing that was sampled is tokenized again.
 
     Args:
         channels: Declares the user channels that `add_response` is given.

@@ -15,7 +15,7 @@ from datastream.sample.scopes import own_chunks
 
 
 def share_prompt_routing(samples: Iterable[Sample]) -> Samples:
-    """Return the samples with one value of `routed_experts` for each prompt token that several of a group have.
+    """Return the samples with one routing for each prompt. That covers each token that several of a group have.
 
     An engine can route one prompt a little differently in each request, and samples with different routing share no
     prefix. The routing of a response is never changed. It takes a copy of the channel.

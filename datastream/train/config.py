@@ -16,7 +16,7 @@ _DEFAULT_DECAY_RATIO = 0.1
 
 
 class OptimizerConfig(Settings, frozen=True, kw_only=True):
-    """AdamW or plain SGD, with a linear warm-up, a schedule, and clipping of the gradient's norm (0 turns it off)."""
+    """AdamW or plain SGD, with its warm-up, schedule and clipping. A `max_grad_norm` of 0 turns clipping off."""
 
     name: Literal["adamw", "sgd"] = "adamw"
     lr: float = 2e-5
@@ -131,7 +131,7 @@ class CriticConfig(Settings, frozen=True, kw_only=True):
 
 
 class TrainConfig(Settings, frozen=True, kw_only=True):
-    """All settings. `Trainer` reads the first group, and `datastream train` the second too."""
+    """All settings of a run. `Trainer` reads the first group, and `datastream train` the second too."""
 
     loss: LossConfig = msgspec.field(default_factory=LossConfig)
     optimizer: OptimizerConfig = msgspec.field(default_factory=OptimizerConfig)

@@ -41,6 +41,8 @@ from datastream.train.steps import CROSS_ENTROPY, BatchesOrSamples, per_response
 
 
 class Role(StrEnum):
+    """Names one of a trainer's models: the actor, the critic or the reference."""
+
     ACTOR = "actor"
     CRITIC = "critic"
     REFERENCE = "reference"

@@ -44,7 +44,7 @@ _PLACEHOLDER = secrets.token_hex(CHECKSUM_DIGITS // 2).encode()
 
 
 def encode(samples: Iterable[Sample], *, compression: Compression | None = None) -> memoryview:
-    """Return the samples as one Arrow IPC stream, with the schema of a shard, a checksum, their scopes and origin.
+    """Return the samples as one Arrow IPC stream. It has the schema of a shard, a checksum, their scopes and origin.
 
     Args:
         samples: `Sample` objects, or a `Samples`, which is needed if they have user channels or images.

@@ -28,7 +28,7 @@ from datastream.wire.step_index import decode_index
 
 
 class QueueStep(FetchedSamples):
-    """What `Client.open_step` returns: a sequence of `Sample` that holds only its index, and fetches the rest.
+    """What `Client.open_step` returns. It is a sequence of `Sample` that holds only its index, and fetches the rest.
 
     Give it to `DataStream` as you would a dataset. It can be pickled, so one rank can open it for all. The pickle
     holds no token.

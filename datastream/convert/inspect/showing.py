@@ -57,7 +57,7 @@ def show_text(
     step: int | None = None,
     count: int = 20,
 ) -> Text:
-    """Return a sample as a rich `Text`, with its trained text in double brackets, so that it needs no colour.
+    """Return a sample as a rich `Text`. Its trained text is in double brackets, so that it needs no colour.
 
     Args:
         dataset: The dataset.

@@ -68,7 +68,10 @@ class DatasetStats(msgspec.Struct):
 
 
 def dataset_stats(dataset: Dataset, tokenizer: Any = None) -> DatasetStats:
-    """Read a dataset once. Without its transformers tokenizer, end-of-turn tokens are not checked."""
+    """Return what `datastream stats` prints.
+
+    It reads the dataset once. Without its transformers tokenizer, end-of-turn tokens are not checked.
+    """
     index, manifest = dataset.sample_index, dataset.manifest
     numbers, has_target = np.arange(len(dataset)), index.targets > 0
     weights: Counter[float] = Counter()

@@ -5,14 +5,14 @@ from torch import Tensor
 
 from datastream.sample.channel import Channel
 
-# A channel, so that it is packed, sliced and sent with its tokens.
 LATENT_SEED = Channel("latent_seed", "int32", span="tokens", describes="input")
+"""The seed of a sample's random first state. As a channel, it is packed, sliced and sent with its tokens."""
 
 _WORD = 2**32 - 1
 
 
 def latent_noise(seeds: Tensor, positions: Tensor, size: int) -> Tensor:
-    """Return `[..., size]` standard normal float32. Stored rollouts rely on its values.
+    """Return each token's random first state. It is `[..., size]` standard normal, and stored rollouts rely on it.
 
     It hashes where torch would draw, so a token's noise is the same in any batch and on any device.
     """

@@ -14,7 +14,9 @@ _Rotation = tuple[Tensor, Tensor]
 
 
 class LoopedConfig(PretrainedConfig):
-    """By default the whole stack loops, as in Ouro. A prelude, a coda and a latent give the shape of Huginn.
+    """The sizes of a `LoopedLM`.
+
+    By default the whole stack loops, as in Ouro. A prelude, a coda and a latent give the shape of Huginn.
 
     Args:
         latent_std: Above 0, the core starts from noise of this size, and reads the prelude's output in every loop.
@@ -83,7 +85,7 @@ class LoopedLayer(nn.Module):
 
 
 class LoopedLM(PreTrainedModel):
-    """Meets `LoopedModel`. Train it with `Trainer`, and sample from it with `sample_responses`."""
+    """A language model whose layers loop. Train it with `Trainer`, and sample from it with `sample_responses`."""
 
     config: LoopedConfig
     config_class = LoopedConfig

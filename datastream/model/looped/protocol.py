@@ -21,7 +21,10 @@ class Row(Protocol):
 
 
 class LoopedModel(Protocol):
-    """A module with a fixed count of `loops`. `latent_size` is the width of its random first state, or 0."""
+    """What the trainer needs from a looped model.
+
+    It has a fixed count of `loops`. `latent_size` is the width of its random first state, or 0.
+    """
 
     @property
     def loops(self) -> int: ...

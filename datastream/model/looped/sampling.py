@@ -28,7 +28,7 @@ def sample_responses(
     temperature: float = 1.0,
     generator: torch.Generator | None = None,
 ) -> Samples:
-    """Return a sample for each prompt, drawn from the last loop, with `rollout_log_probs` and a new latent seed.
+    """Return a sample for each prompt, drawn from the last loop. It has `rollout_log_probs` and a new latent seed.
 
     A response ends with a stop token. Without one it has the status `"truncated"`.
     """
