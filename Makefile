@@ -8,7 +8,7 @@ WORKERS ?= 2
 PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-gpu test-engine test-lowest test-install tools lint format schemas bench
+.PHONY: demo test test-gpu test-engine test-lowest test-install tools lint format schemas reference bench
 
 demo: $(INSTALLED)
 	rm -rf runs/demo
@@ -60,6 +60,9 @@ format: $(READY)
 
 schemas: $(READY)
 	$(BIN)/python -m tools.export_schemas
+
+reference: $(READY)
+	$(BIN)/python -m tools.export_reference
 
 # For some of them: make bench ARGS="loading wire"
 bench: $(READY) .peers
