@@ -38,7 +38,7 @@ def keys_batch(keys: NDArray[Any]) -> pa.RecordBatch:
 
 def records_batch(refs: RecordRefs) -> pa.RecordBatch | None:
     """Return the records of one shard as compressed blocks, or None if their keys say all that is known."""
-    if not refs.has_details or not any(record and (record.content or record.place) for record in refs.each()):
+    if not any(record and (record.content or record.place) for record in refs.each()):
         return None
     counts, sizes, blocks = [], [], []
     for block in _cut_blocks(refs.each()):

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
 import msgspec
@@ -20,6 +21,7 @@ from datastream.sample.samples import EncodedSamples, SampleBatches, Samples, Sa
 from datastream.sample.schema import ChannelSpec, declared_channels, image_processor_of, sample_schema, widen
 from datastream.sample.source_records import RecordRefs
 from datastream.sample.versions import DATASET
+from datastream.store.beside import beside
 from datastream.store.checksums import CheckedFiles, hold_files
 from datastream.store.dataset import Dataset
 from datastream.store.folder import Folder
@@ -229,10 +231,13 @@ class DatasetWrite:
             self._stored |= {channel.name for channel in self._channels} & set(shard.schema.names)
             self._images = self._common_images(image_processor_of(shard.schema))
             chunk, refs = Chunk(shard, self._channels), next_records(len(shard))
-            builder.add(chunk)
             keys.append(_complete_keys(refs, chunk))
-            self._shards.append(self._stage_shard(len(self._shards), shard, self._stage_records(refs)))
-            del shard, chunk, refs  # or they stay in memory while the next shard fills
+            # Compressing, hashing and writing all release the GIL. Only this thread writes to the folder.
+            with beside(partial(records_batch, refs)) if refs.has_details else nullcontext() as packing:
+                builder.add(chunk)
+                staged = self._stage_shard(len(self._shards), shard)
+            self._shards.append(self._with_records(staged, packing and packing.result()))
+            del shard, chunk, refs, packing  # or they stay in memory while the next shard fills
         if not keys:
             return
         index, number = builder.to_store(first=self._samples), len(self._index_files)
@@ -243,20 +248,21 @@ class DatasetWrite:
         self._tokens += int(index.length.sum())
         self._targets += int(index.targets.sum())
 
-    def _stage_records(self, refs: RecordRefs) -> FileEntry | None:
-        batch = records_batch(refs)
-        if batch is None:
-            return None
-        return msgspec.structs.replace(self._stage("records-{}.ipc", len(self._shards), batch), samples=len(refs.store))
+    def _with_records(self, shard: _StagedShard, records: pa.RecordBatch | None) -> _StagedShard:
+        if records is None:
+            return shard
+        entry = self._stage("records-{}.ipc", len(self._shards), records)
+        entry = msgspec.structs.replace(entry, samples=shard.entry.samples)
+        return shard._replace(entry=msgspec.structs.replace(shard.entry, records=entry))
 
-    def _stage_shard(self, number: int, shard: pa.RecordBatch, records: FileEntry | None) -> _StagedShard:
+    def _stage_shard(self, number: int, shard: pa.RecordBatch) -> _StagedShard:
         shard = widen(shard, sample_schema(self._channels, self._stored, self._images))
         entry = self._stage("shard-{}.arrow", number, shard, self._compress)
         if self._compress:
             plain = serialize(shard)
             unpacked = UnpackedShard(sum(map(len, plain)), checksum(*plain))
             entry = msgspec.structs.replace(entry, blocks=b"", unpacked=unpacked)
-        return _StagedShard(msgspec.structs.replace(entry, records=records), shard.schema)
+        return _StagedShard(entry, shard.schema)
 
     def _stage(self, pattern: str, number: int, batch: pa.RecordBatch, compress: bool = False) -> FileEntry:
         parts = serialize(batch, compress)
@@ -297,7 +303,7 @@ class DatasetWrite:
                 stored = self._as_stored(entry)
                 files = CheckedFiles(self._folder, msgspec.structs.replace(_EMPTY, shards=[stored]), {})
                 shard = deserialize(files.checked(stored), entry.samples, schema, self._folder.where(stored.name))
-                entry = self._stage_shard(number, shard, entry.records).entry
+                entry = msgspec.structs.replace(self._stage_shard(number, shard).entry, records=entry.records)
             yield entry
 
     def _dataset(self, manifest: Manifest) -> Dataset:

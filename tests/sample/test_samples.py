@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datastream import Channel, DatastreamError, Sample, Samples
+from datastream.sample.chunk import Chunk
 from datastream.sample.validate import checked_chunk
 from tests.strategies import USER_CHANNELS, any_sample, bits, random_samples
 
@@ -20,6 +21,23 @@ def test_samples_come_back_from_arrow_and_from_pickle_bit_for_bit(originals):
     samples.table.validate(full=True)
     for copy in (samples, pickle.loads(pickle.dumps(samples))):
         assert list(map(bits, copy)) == list(map(bits, originals))
+
+
+@given(st.lists(any_sample(), min_size=2, max_size=5), st.data())
+def test_rows_of_a_chunk_are_copied_as_arrow_copies_them(originals, data):
+    samples = Samples(originals, USER_CHANNELS)
+    batch = samples.chunk(0).batch[1:]
+    rows = np.array(data.draw(st.lists(st.integers(0, len(batch) - 1), max_size=5)), np.int64)
+    copied = Chunk(batch, samples.channels).take(rows)
+    copied.validate(full=True)
+    assert copied.equals(batch.take(rows), check_metadata=True)
+
+
+def test_the_first_sample_with_bad_metadata_is_named_among_repeats():
+    batch = Samples([Sample([1, 2], 1)] * 6).chunk(0).batch
+    texts = pa.array(["{}", None, "{}", "{z", "{a", "{z"])
+    with pytest.raises(DatastreamError, match="sample 13: metadata is not JSON"):
+        checked_chunk(batch.set_column(batch.schema.get_field_index("metadata"), "metadata", texts), [], 10)
 
 
 def test_the_table_holds_what_plain_arrow_would_show():

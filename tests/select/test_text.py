@@ -6,7 +6,7 @@ import random
 import pytest
 
 from datastream import Sample, open_dataset, wire, write_dataset
-from datastream.errors import ConfigError
+from datastream.errors import ConfigError, SampleError
 from datastream.select import select_dataset, texts
 from tests.recorded import chat, lines, recorded
 
@@ -169,3 +169,19 @@ def test_a_short_test_prompt_is_matched_whole(tmp_path, kept):
     write_dataset(url := f"memory://{tmp_path.name}/test.v2", test)
     assert kept(data, decontaminate=test) == kept(data, decontaminate=url) == [3, 5]
     assert select_dataset(data, tmp_path / "counted", decontaminate=test).short_prompts == 1
+
+
+def test_records_that_are_copied_in_parts_stay_with_their_samples(tmp_path, monkeypatch):
+    monkeypatch.setattr("datastream.sample.source_records._RECORDS_AT_ONCE", 2)
+    data = write_dataset(tmp_path / "data", recorded(RECORDS))
+    select_dataset(data, tmp_path / "out", where="sample.line != 2")
+    expected = [record for record in data.records(range(len(data))) if record.line != 2]
+    copy = open_dataset(tmp_path / "out")
+    assert copy.records(range(len(copy))) == expected
+
+
+def test_a_failure_to_pack_the_records_stops_the_write(tmp_path, monkeypatch):
+    monkeypatch.setattr("datastream.store.record_files.MAX_BLOCK_BYTES", 10)
+    with pytest.raises(SampleError, match="a record takes"):
+        write_dataset(tmp_path / "data", recorded(RECORDS))
+    assert not (tmp_path / "data").exists()
