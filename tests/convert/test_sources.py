@@ -93,6 +93,12 @@ def test_a_typed_table_with_a_title_spaces_and_decimal_commas(tmp_path, qwen):
         convert(qwen, second)
 
 
+def test_rows_above_one_that_looks_like_a_header_are_not_taken_for_titles(tmp_path):
+    (tmp_path / "a.csv").write_text("german,english\nHund,dog\nprompt,response\n")
+    rows = [{"german": "Hund", "english": "dog"}, {"german": "prompt", "english": "response"}]
+    assert read(tmp_path / "a.csv") == rows
+
+
 def test_tool_arguments_keep_their_own_keys_through_a_schema(tmp_path):
     calls = [{"tool_calls": [{"name": "f", "arguments": arguments}]} for arguments in ({"a": "42"}, {"b": [1]})]
     (tmp_path / "a.parquet").write_bytes(columnar(pq.ParquetWriter, calls))

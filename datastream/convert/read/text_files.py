@@ -87,7 +87,7 @@ def _table_rows(lines: Iterator[str], name: str, number: int) -> Iterator[Record
     first = next(lines)
     if undecoded := _UNDECODED.search(first):
         raise ConvertError(f"{name}:{number}: {not_utf8(ord(undecoded[0]) & 0xFF)}")
-    delimiter = max(",\t;|", key=re.sub('"[^"]*"', "", first[:_READ_SIZE]).count)
+    delimiter = _delimiter_of(first)
     if declared := re.fullmatch(r"sep=(.)\s*", first):  # Excel's own way to say it
         delimiter, number, first = declared[1], number + 1, next(lines, "")
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
@@ -129,9 +129,22 @@ def _is_header(row: list[str], header: list[str]) -> bool:
 
 
 def _count_titles(lines: list[str]) -> int:
-    """Count the lines above a header that names two known fields, where the first line names none."""
-    known = [len(KNOWN_FIELDS & {field_name(c.strip(' "\r\n')) for c in re.split("[,\t;|]", line)}) for line in lines]
-    return 0 if known[0] or lines[0].startswith("sep=") else next((n for n, count in enumerate(known) if count > 1), 0)
+    """Count the lines above a header that names two known fields, unless one of them could be a row or a header."""
+    known = [len(KNOWN_FIELDS & set(map(field_name, _filled_cells(line, "[,\t;|]")))) for line in lines]
+    if known[0] or lines[0].startswith("sep="):
+        return 0
+    place = next((place for place, count in enumerate(known) if count > 1), 0)
+    delimiter = re.escape(_delimiter_of(lines[place]))
+    *above, header = (len(_filled_cells(line, delimiter)) for line in lines[: place + 1])
+    return place if all(cells < header for cells in above) else 0
+
+
+def _filled_cells(line: str, delimiter: str) -> list[str]:
+    return [text for cell in re.split(delimiter, line) if (text := cell.strip(' "\r\n'))]
+
+
+def _delimiter_of(header: str) -> str:
+    return max(",\t;|", key=re.sub('"[^"]*"', "", header[:_READ_SIZE]).count)
 
 
 def _is_bare_message(record: Record) -> bool:
