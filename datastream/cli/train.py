@@ -49,7 +49,7 @@ _FLAGS: list[tuple[str, str, Any, str]] = [
         "--max-tokens",
         int,
         "The most tokens in one forward pass on one GPU. Lower it to save memory: the gradient stays the same.  "
-        "[default: 2048, or the longest sample]",
+        "[default: what fits on the GPU, or 2048 on a CPU, and at least the longest sample]",
     ),
     ("fixed_shape", "--fixed-shape/--no-fixed-shape", bool, "Pad every forward pass to --max-tokens, for --compile."),
     ("max_length", "--max-length", int, "The most tokens in a sample."),

@@ -173,7 +173,7 @@ def test_a_short_test_prompt_is_matched_whole(tmp_path, kept):
 
 def test_records_that_are_copied_in_parts_stay_with_their_samples(tmp_path, monkeypatch):
     monkeypatch.setattr("datastream.sample.source_records._RECORDS_AT_ONCE", 2)
-    data = write_dataset(tmp_path / "data", recorded(RECORDS))
+    data = recorded(tmp_path / "data", RECORDS)
     select_dataset(data, tmp_path / "out", where="sample.line != 2")
     expected = [record for record in data.records(range(len(data))) if record.line != 2]
     copy = open_dataset(tmp_path / "out")
@@ -183,5 +183,5 @@ def test_records_that_are_copied_in_parts_stay_with_their_samples(tmp_path, monk
 def test_a_failure_to_pack_the_records_stops_the_write(tmp_path, monkeypatch):
     monkeypatch.setattr("datastream.store.record_files.MAX_BLOCK_BYTES", 10)
     with pytest.raises(SampleError, match="a record takes"):
-        write_dataset(tmp_path / "data", recorded(RECORDS))
+        recorded(tmp_path / "data", RECORDS)
     assert not (tmp_path / "data").exists()
