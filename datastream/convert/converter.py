@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import os
+import secrets
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -172,8 +173,12 @@ class Converter:
     def _reads(self, variable: str) -> bool:
         return any(reads_variable(source or "", variable) for source in (self.template, self._tool_template))
 
-    def samples(self, record: Mapping[str, Any], number: int = 0) -> list[Sample]:
-        """Return the samples of one record: none if it is skipped. Ids that the record lacks are made from `number`."""
+    def samples(self, record: Mapping[str, Any], number: int | None = None) -> list[Sample]:
+        """Return the samples of one record: none if it is skipped.
+
+        Ids that the record needs and lacks, as a pair's group does, are made from `number`, or are unique without it.
+        """
+        number = secrets.randbits(64) if number is None else number
         converted = self.convert(Record.of("", as_written(dict(record))).fields(), number)
         converted.report.warn_of_records()
         return converted.samples

@@ -201,6 +201,23 @@ def test_the_nulls_that_a_table_adds_to_tools_and_calls_are_not_trained(qwen):
     assert convert(qwen, *filled) == convert(qwen, *records)
 
 
+@pytest.mark.parametrize(
+    ("schema", "is_kept"),
+    [({"type": "string"}, False), ({"type": ["string", "null"]}, True), ({"type": "string", "nullable": True}, True)],
+)
+def test_a_null_for_an_optional_parameter_is_trained_only_if_the_tool_allows_it(qwen, schema, is_kept):
+    tool = {"name": "f", "parameters": {"properties": {"city": {"type": "string"}, "unit": schema}, "type": "object"}}
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"city": "Oslo", "unit": None}}]}
+    (sample,) = convert(qwen, {"messages": [Q, call], "tools": [tool]})
+    assert ('"unit": null' in qwen.decode(sample.tokens[-sample.response_length :])) == is_kept
+
+
+def test_pairs_that_are_converted_one_by_one_are_groups_of_their_own(qwen):
+    converter, pair = Converter(qwen, preference="both"), {"prompt": "Q", "chosen": "A", "rejected": "B"}
+    first, second = ({sample.group_id for sample in converter.samples(pair)} for _ in range(2))
+    assert (len(first), len(second), len(first | second)) == (1, 1, 2)
+
+
 def test_python_callers_get_the_commands_warnings(qwen, tmp_path):
     with pytest.warns(DatastreamWarning, match="whose field 'wieght' was not used: 1"):
         convert_dataset([PLAIN | {"wieght": 2}], tmp_path / "out", tokenizer=qwen)

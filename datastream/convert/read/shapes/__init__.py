@@ -71,6 +71,7 @@ KNOWN_FIELDS = frozenset(
 _ANSWER_NAME = re.compile(
     r"(\w+_)?(completion|response|output|solution|answer|target|generation|rejected|reply)s?(_\w|_text)?|generated_text"
 )
+_TYPES_WITHOUT_NULL = ("string", "number", "integer", "boolean", "array", "object")
 _PARTS_OF_A_QUESTION = ("context", "passage", "choices", "options")
 
 
@@ -187,21 +188,21 @@ def _take_known(fields: Fields, unused: set[str], kept: Collection[str]) -> Chat
 def _without_filler(chat: Chat) -> Chat:
     """A table gives each tool the parameters of all the others, and each call their arguments, with null as the value.
 
-    JSON Schema has no null parameter, and a call has no use for an argument that its tool lacks.
+    JSON Schema has no null parameter. A null argument is meant only where its tool has a parameter that may be null.
     """
-    declared, tools = {}, []
+    nullable, tools = {}, []
     for tool in chat.tools or ():
         function = tool["function"] if isinstance(tool["function"], dict) else {}
         properties = function["parameters"].get("properties") if isinstance(function.get("parameters"), dict) else None
         if isinstance(properties, dict):
-            declared[str(function.get("name"))] = {name for name, schema in properties.items() if schema is not None}
+            nullable[str(function.get("name"))] = {name for name, schema in properties.items() if _may_be_null(schema)}
         tools.append(without_nulls(tool) if isinstance(properties, dict) and None in properties.values() else tool)
 
     def cleaned(call: Call) -> Call:
-        if call.name not in declared or isinstance(call.arguments, str):
+        if call.name not in nullable or isinstance(call.arguments, str):
             return call
         own = {
-            name: value for name, value in call.arguments.items() if value is not None or name in declared[call.name]
+            name: value for name, value in call.arguments.items() if value is not None or name in nullable[call.name]
         }
         return call._replace(arguments=own)
 
@@ -210,6 +211,12 @@ def _without_filler(chat: Chat) -> Chat:
         for answer in chat.answers
     ]
     return Chat(answers, tools, chat.variables)
+
+
+def _may_be_null(schema: Any) -> bool:
+    if not isinstance(schema, dict):
+        return schema is not None
+    return schema.get("type") not in _TYPES_WITHOUT_NULL or bool(schema.get("nullable"))
 
 
 def _with_endings(messages: list[Message], last: str | None) -> list[Message]:
