@@ -12,8 +12,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 demo: $(INSTALLED)
 	rm -rf runs/demo
-	$(BIN)/datastream convert examples/chats.jsonl --tokenizer $(DEMO_MODEL) --out runs/demo/data
-	$(BIN)/datastream train runs/demo/data --model $(DEMO_MODEL) --out runs/demo/run --epochs 3 --batch-size 4 --lr 1e-4
+	$(BIN)/datastream train examples/chats.jsonl --model $(DEMO_MODEL) --out runs/demo --epochs 3 --batch-size 4 --lr 1e-4
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
