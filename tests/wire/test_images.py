@@ -39,3 +39,15 @@ def test_a_put_that_could_not_join_the_others_is_refused_also_after_a_restart(se
     with pytest.raises(DatastreamError, match="cannot be named 'images'"):
         client.put(Samples([Sample([1], 1, channels={"images": [1]})], [Channel("images", "int32")]))
     assert client.counters()["puts"] == 1
+
+
+def test_groups_that_are_assembled_across_puts_keep_their_images_in_each_share(serve, tmp_path):
+    images = [(A,), (), (B, A), (), (B,), (A,)]
+    client, samples = serve(), [about(*own, group_id=str(n % 2)) for n, own in enumerate(images)]
+    for sample in samples:
+        client.put(Samples([sample], image_processor=SETTINGS), group_size=3)
+    expected, opened = samples[::2] + samples[1::2], open_step(client, 0, 6)
+    for rows in ([5, 0, 2], [3, 4], [4, 1]):
+        assert opened.take(rows) == [expected[row] for row in rows]
+    client.flush()
+    assert step(client, 0, 6) == open_dataset(tmp_path) == expected

@@ -66,11 +66,17 @@ def test_a_database_that_was_edited_is_refused(serve, tmp_path, database, sql, m
 
 
 @pytest.mark.parametrize("failing", [0, 1, "COMMIT"], ids=["the put's file", "its name", "the database"])
-def test_a_put_is_not_acknowledged_unless_all_of_it_is_synced(serve, monkeypatch, tmp_path, failing):
+@pytest.mark.parametrize("size", ["small", "medium", "large"])
+def test_a_put_is_not_acknowledged_unless_all_of_it_is_synced(serve, monkeypatch, tmp_path, failing, size):
+    if size != "small":
+        monkeypatch.setattr("datastream.wire.queue.put_files._OWN_THREAD_BYTES", 0)
+    if size == "large":
+        monkeypatch.setattr("datastream.wire.queue.intake._QUICK_BYTES", 0)
     client, syncs, execute = serve(), iter(range(999)), Database.execute
 
     def fsync(_):
         if next(syncs) == failing:
+            threading.Event().wait(0.1)  # by then a medium put has been entered in the database
             raise OSError(errno.ENOSPC, "No space left on device")
 
     def commit(database, sql, *parameters):
@@ -106,7 +112,7 @@ def test_requests_that_wait_are_committed_together_and_one_that_fails_undoes_onl
 
     def add_key(state, number):
         with state.transaction() as tables:
-            tables.add_key(str(number), "stored")
+            tables.add_keys({str(number): "stored"})
             if number == 3:
                 raise ConfigError("refused")
         assert commits
@@ -121,7 +127,7 @@ def test_requests_that_wait_are_committed_together_and_one_that_fails_undoes_onl
                 threading.Event().wait(0.01)
         assert ([result.exception() is None for result in results], commits) == ([n != 3 for n in range(8)], [1])
         with state.transaction() as tables:
-            assert [number for number in range(8) if not tables.content_of_key(str(number))] == [3]
+            assert [number for number in range(8) if not tables.contents_of_keys([str(number)])] == [3]
 
 
 @pytest.mark.parametrize("is_written", [True, False])

@@ -95,7 +95,8 @@ def test_a_step_of_one_put_goes_out_as_it_is_stored_and_a_larger_one_in_pieces(s
         client.put(samples)
     replies, call = [], Connection.call
     monkeypatch.setattr(Connection, "call", lambda *arguments: replies.append(call(*arguments)) or replies[-1])
-    monkeypatch.setattr("datastream.wire.queue.replies.BATCH_BYTES", 1 << 20)
+    for module in ("replies", "copying"):
+        monkeypatch.setattr(f"datastream.wire.queue.{module}.BATCH_BYTES", 1 << 20)
     served = step(client, 0, 12)
     assert (step(client, 1, 4), len(replies[0])) == (large, 3)
     assert b"".join(replies[1]) in {path.read_bytes() for path in tmp_path.glob("queue/puts/*")}

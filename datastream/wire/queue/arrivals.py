@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from datastream.errors import SampleError, WireError
+from datastream.errors import ConfigError, SampleError, WireError
 from datastream.sample.channel import ADVANTAGES
 from datastream.sample.chunk import Chunk
 from datastream.sample.ragged import Ragged
@@ -20,13 +20,15 @@ from datastream.wire.protocol import PutOptions
 from datastream.wire.queue.records import Member
 
 
-class ArrivedGroup(msgspec.Struct, frozen=True, gc=False):
+class ArrivedGroup(msgspec.Struct, gc=False):
     """The rollouts of one put that share a `group_id`, or one rollout without any."""
 
     tenant: str | None
     group_id: str | None
     members: list[Member]
     rollout_ids: list[str | None]
+    address: str | None = None
+    """A hash by which rollouts of other puts join it, or None if it came with all of its own."""
 
 
 class Arrival(NamedTuple):
@@ -54,10 +56,19 @@ def arrivals_of(samples: Samples, puts: Sequence[PutOptions]) -> list[Arrival]:
     rows, arrivals, start = _ArrivedRows(samples), [], 0
     for put, size in zip(puts, sizes, strict=True):
         groups = rows.groups(start, start + size)
+        if put.group_size is not None:
+            for group in groups:
+                group.address = _address(group, put)
         key = hashed(put.key, sorted({group.tenant for group in groups}, key=repr))
         arrivals.append(Arrival(put, key, rows.digest(start, start + size, put), groups))
         start += size
     return arrivals
+
+
+def _address(group: ArrivedGroup, put: PutOptions) -> str:
+    if group.group_id is None:
+        raise ConfigError("a rollout that is put with group_size needs a group_id, by which the others find it.")
+    return hashed(group.tenant, put.source, put.evaluation, group.group_id)
 
 
 class _ArrivedRows:

@@ -10,18 +10,9 @@ from datastream.wire.queue.state import queue_name
 from datastream.wire.queue.tables import QueueTables
 
 
-def address_of(group: ArrivedGroup, options: PutOptions) -> str | None:
-    """Return the hash by which rollouts of other puts join a group, or None if it came with all of its own."""
-    if options.group_size is None:
-        return None
-    if group.group_id is None:
-        raise ConfigError("a rollout that is put with group_size needs a group_id, by which the others find it.")
-    return hashed(group.tenant, options.source, options.evaluation, group.group_id)
-
-
 def add_rollouts(tables: QueueTables, arrived: ArrivedGroup, options: PutOptions) -> list[OpenGroup]:
     """Add each rollout to the open group of its id, or to a new one, and return those groups."""
-    address, size = address_of(arrived, options), options.group_size or len(arrived.members)
+    address, size = arrived.address, options.group_size or len(arrived.members)
     group = None if address is None else tables.open_group_at(address)
     if group is not None and group.size != size:
         raise ConfigError(

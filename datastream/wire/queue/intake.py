@@ -23,6 +23,8 @@ from datastream.wire.queue.state import NotYetError, Patience, QueueLimits, Queu
 from datastream.wire.queue.tables import QueueTables
 
 _LABEL_LENGTH = 120
+_QUICK_BYTES = 4 << 20
+"""A larger put is on disk before it takes its turn, or it would hold up all other requests."""
 
 
 class Intake:
@@ -33,20 +35,9 @@ class Intake:
     def put(self, request: PutsRequest, content: memoryview, patience: Patience) -> PutsReply:
         """Store the puts of a request that have room. An error in any of them stores none."""
         check_size("has", len(content), self._limits.max_put_bytes)
-        # The disk is the slow part, so it works while the samples are checked, and before the transaction.
-        writing = self._state.files.start_writing(content)
-        try:
-            samples = decode_as_one_scope(content, self._limits.max_put_bytes)
-            arrivals = arrivals_of(samples, request.puts)
-            for arrival in arrivals:
-                self._check_versions(arrival)
-        except BaseException:
-            if writing.exception() is None:
-                self._state.files.remove(writing.result())
-            raise
-        checksum, unpacked = xxhash.xxh3_64_hexdigest(content), samples.table.get_total_buffer_size()
-        name = writing.result()
-        has_facts, is_used = samples.facts != NO_FACTS, False
+        # The disk is the slow part, so it works while the samples are checked and entered.
+        name, writing = self._state.files.start_writing(content)
+        is_used = False
 
         def attempt(tables: QueueTables) -> PutsReply:
             nonlocal is_used
@@ -54,13 +45,22 @@ class Intake:
             reply = self._store(tables, request, arrivals, file)
             if file.labels:
                 _declare(tables, samples, self._limits.mixed_templates)
+                writing.result()  # no commit may name a file that is not on disk
                 is_used = True
             return reply
 
         try:
+            samples = decode_as_one_scope(content, self._limits.max_put_bytes)
+            arrivals = arrivals_of(samples, request.puts)
+            for arrival in arrivals:
+                self._check_versions(arrival)
+            checksum, unpacked = xxhash.xxh3_64_hexdigest(content), samples.table.get_total_buffer_size()
+            has_facts = samples.facts != NO_FACTS
+            if len(content) > _QUICK_BYTES:
+                writing.result()
             return self._state.when_possible(attempt, patience)
         finally:
-            if not is_used:
+            if not is_used and writing.exception() is None:
                 self._state.files.remove(name)
 
     def _check_versions(self, arrival: Arrival) -> None:
@@ -78,8 +78,12 @@ class Intake:
     def _store(self, tables: QueueTables, request: PutsRequest, arrivals: list[Arrival], file: PutFile) -> PutsReply:
         no_room: dict[int, str] = {}
         joined: dict[int, OpenGroup] = {}
+        known, new = tables.contents_of_keys([arrival.key for arrival in arrivals]), dict[str, str]()
+        addresses = [group.address for arrival in arrivals for group in arrival.groups if group.address]
+        if addresses:
+            tables.look_up_addresses(addresses)
         for place, arrival in enumerate(arrivals):
-            if not arrival.groups or _is_repeat(tables, arrival, file):
+            if not arrival.groups or _is_repeat(known.get(arrival.key), arrival, file):
                 continue
             problem = self._lack_of_room(tables, arrival, request.endings)
             if problem is not None:
@@ -89,9 +93,11 @@ class Intake:
                 tables.add_file(file)
                 tables.counts.files += 1
             joined |= {group.number: group for group in self._add(tables, arrival, file)}
+            known[arrival.key] = new[arrival.key] = arrival.content
         if request.waits_for_room and len(no_room) == len(arrivals):
             raise NotYetError(no_room[0])
         if file.labels:
+            tables.add_keys(new)
             tables.finish_file(file, joined)
         return PutsReply(tables.counts.endings, no_room)
 
@@ -107,7 +113,7 @@ class Intake:
             if lane.ending and (is_news or waiting >= limit):
                 raise RunEndedError(f"the run of {queue_name(tenant)} has ended, so this put was not stored.")
             # A group that is half built must not time out because the rest of it was kept waiting.
-            if waiting >= limit and not all(_has_been_started(tables, group, arrival) for group in groups):
+            if waiting >= limit and not all(_has_been_started(tables, group) for group in groups):
                 whose = "" if source == DEFAULT_SOURCE else f" of the source {source}"
                 return (
                     f"{queue_name(tenant)} is full: {waiting} rollouts{whose} wait, and its limit is {limit}. "
@@ -119,7 +125,6 @@ class Intake:
         """Store one put, and return the open groups that it has joined."""
         options, number = arrival.options, tables.counts.puts
         tables.counts.puts += 1
-        tables.add_key(arrival.key, arrival.content)
         file.labels[number] = options.key[:_LABEL_LENGTH]
         whole: list[ArrivedGroup] = []
         incomplete: list[ArrivedGroup] = []
@@ -163,10 +168,9 @@ class Intake:
             LOG.warning("%d groups were not complete after %g seconds", len(groups), timeout)
 
 
-def _is_repeat(tables: QueueTables, arrival: Arrival, file: PutFile) -> bool:
-    stored = tables.content_of_key(arrival.key)
+def _is_repeat(stored: str | None, arrival: Arrival, file: PutFile) -> bool:
     # Of a key from a journal, only the checksum of its wire bytes is known.
-    if stored is not None and stored not in (arrival.content.encode(), file.xxh3.encode()):
+    if stored is not None and stored not in (arrival.content, file.xxh3):
         raise ConfigError(
             f"the key {arrival.options.key!r:.80} was already used for different samples or options, so this put was "
             "not stored. Use a new key."
@@ -174,9 +178,8 @@ def _is_repeat(tables: QueueTables, arrival: Arrival, file: PutFile) -> bool:
     return stored is not None
 
 
-def _has_been_started(tables: QueueTables, group: ArrivedGroup, arrival: Arrival) -> bool:
-    address = assembly.address_of(group, arrival.options)
-    return address is not None and tables.open_group_at(address) is not None
+def _has_been_started(tables: QueueTables, group: ArrivedGroup) -> bool:
+    return group.address is not None and tables.open_group_at(group.address) is not None
 
 
 def _declare(tables: QueueTables, samples: Samples, mixed_templates: bool) -> None:

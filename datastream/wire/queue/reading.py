@@ -17,6 +17,7 @@ from datastream.sample.samples import Samples, with_records
 from datastream.wire.codec import open_stream, stored_facts
 from datastream.wire.joining import concatenated, with_ids_apart, without_unset
 from datastream.wire.protocol import AdvantageRule
+from datastream.wire.queue.copying import RowCopier
 from datastream.wire.queue.put_files import PutFiles
 from datastream.wire.queue.records import FormedStep, Group, Member, PutFile
 
@@ -83,7 +84,8 @@ def read_samples(rows: GroupRows, read_file: Callable[[int], StoredRows]) -> Sam
         parts.append(without_unset(table.slice(own[0], len(own)) if is_run else table.take(own)))
     samples = concatenated(parts, common_facts(facts, mixed_templates=True))  # each put was checked when it came
     if (np.diff(by_file) != 1).any():
-        samples = samples.take(np.argsort(by_file))
+        batches = RowCopier(samples).batches(np.argsort(by_file))
+        samples = Samples.from_checked(batches, samples.channels, facts=samples.facts)
     if any(member.is_scored_late for member in rows.members):
         samples = _with_late_scores(samples, rows)
     return with_ids_apart(samples, rows.scope)

@@ -304,16 +304,16 @@ def _add_keys(journal: Path, replay: _Replay, tables: QueueTables) -> None:
             with closing(sqlite3.connect(path)) as old:
                 if old.execute("SELECT 1 FROM sqlite_master").fetchone():
                     (covered,) = old.execute("SELECT total(puts) FROM covered").fetchone()
-                    for key, checksum in old.execute("SELECT key, xxh3 FROM keys"):
-                        tables.add_key(key, checksum)
+                    keys = old.execute("SELECT key, xxh3 FROM keys")
+                    while some := keys.fetchmany(10_000):
+                        tables.add_keys(dict(some))
     except (sqlite3.Error, UnicodeDecodeError) as error:
         raise damaged(path, str(error)) from None
     if covered > replay.state.put_count:
         raise damaged(journal, "it lacks puts that the other files have")
     if covered < replay.state.put_count - len(replay.keys):
         raise damaged(path, "it lacks the keys of puts that the journal has")
-    for key, checksum in replay.keys.items():
-        tables.add_key(key, checksum)
+    tables.add_keys(replay.keys)
 
 
 class _JournalImport:

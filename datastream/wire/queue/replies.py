@@ -4,16 +4,14 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 
-import numpy as np
 import pyarrow as pa
 
-from datastream.sample.chunk import Chunk, Column
 from datastream.sample.ids import Numbers
 from datastream.sample.lazy import cached_property
 from datastream.sample.samples import Samples
-from datastream.sample.schema import RECORD_FIELDS
 from datastream.wire.codec import encode_as_one_scope, encode_batch
 from datastream.wire.joining import BATCH_BYTES
+from datastream.wire.queue.copying import RowCopier
 from datastream.wire.queue.put_files import PutFiles
 from datastream.wire.queue.reading import (
     GroupRows,
@@ -55,41 +53,14 @@ class JoinedStep:
         return encode_as_one_scope(self._samples)
 
     @cached_property
-    def _records(self) -> pa.RecordBatch:
-        """The columns with one value for each sample."""
-        names = ["response_length", *(field.name for field in RECORD_FIELDS)]
-        return pa.concat_batches([chunk.batch.select(names) for chunk in self._samples.chunks()])
-
-    @cached_property
-    def _row_bytes(self) -> Numbers:
-        return np.concatenate([_estimated_bytes(chunk) for chunk in self._samples.chunks()])
+    def _copier(self) -> RowCopier:
+        return RowCopier(self._samples)
 
     def parts(self, rows: Numbers) -> Iterator[memoryview]:
         """Yield some rows as wire bytes, in parts that each fit a gRPC message."""
-        if self.bytes <= BATCH_BYTES:
-            parts = [rows]
-        else:
-            places = np.cumsum(self._row_bytes[rows]) // BATCH_BYTES
-            parts = np.split(rows, np.flatnonzero(np.diff(places)) + 1)
-        for part in filter(len, parts):
-            yield (
-                encode_as_one_scope(self._samples.take(part))
-                if self._samples.image_processor
-                else encode_batch(self._copy(part))
-            )
-
-    def _copy(self, rows: Numbers) -> pa.RecordBatch:
-        """Copy each row's values as one range. Arrow's `take` would go token by token, and a chunk at a time."""
-        samples, records = self._samples, self._records.take(rows)
-        numbers, own = samples.locate(rows)
-        places = [
-            (samples.chunk(number).columns, row) for number, row in zip(numbers.tolist(), own.tolist(), strict=True)
-        ]
-        columns = dict(zip(records.schema.names, records.columns, strict=True))
-        for channel in samples.chunk(0).channels:
-            values = [chunk[channel.name].row(row) for chunk, row in places]
-            columns[channel.name] = Column.from_rows(values, channel).to_arrow(channel)
-        return pa.RecordBatch.from_arrays([columns[name] for name in samples.schema.names], schema=samples.schema)
+        with self._one_builder:
+            copier = self._copier
+        return map(encode_batch, copier.batches(rows))
 
 
 class Replies:
@@ -130,12 +101,6 @@ class Replies:
         if self._last_file is None or self._last_file[0] != file.name:
             self._last_file = file.name, stored_rows(self._files, file)
         return self._last_file[1]
-
-
-def _estimated_bytes(chunk: Chunk) -> Numbers:
-    """Share a chunk's bytes out among its rows by their lengths."""
-    shares: Numbers = (chunk.lengths / chunk.lengths.sum() * chunk.batch.nbytes).astype(np.int64)
-    return shares
 
 
 def _only_file(held: HeldStep) -> PutFile | None:

@@ -38,17 +38,23 @@ def _json(value: object) -> str:
 
 
 class QueueTables:
-    """The state within one transaction. Lanes and `counts` are changed in place, and `finish` stores them."""
+    """The state within one transaction. Lanes and `counts` are changed in place, and `finish` stores them.
+
+    It also stores the saved open groups, in one statement, since a request may change hundreds.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database, self._changes = database, database.changes
         self._lanes: dict[str | None, Lane] = {}
         self._as_read: dict[str | None, str] = {}
+        self._unsaved: dict[int, OpenGroup] = {}
+        self._by_address: dict[str, OpenGroup | None] = {}
         self.new_files: list[str] = []
         self.unneeded_files: list[str] = []
 
     def finish(self) -> bool:
         """Store what was changed in place, and tell whether anything has changed."""
+        self._store_open_groups()
         for tenant, lane in self._lanes.items():
             record = sealed(lane)
             if record != self._as_read[tenant]:
@@ -58,6 +64,12 @@ class QueueTables:
             record = sealed(self.counts)
             self._database.execute("UPDATE facts SET record = ? WHERE name = 'counts' AND record != ?", record, record)
         return has_changed
+
+    def _replace_rows(self, table: str, rows: Sequence[Sequence[object]]) -> None:
+        # As one value, because `executemany` gives up the interpreter's lock for each row.
+        if rows:
+            columns = ", ".join(f"json_extract(value, '$[{place}]')" for place in range(len(rows[0])))
+            self._database.execute(f"REPLACE INTO {table} SELECT {columns} FROM json_each(?)", _json(rows))
 
     def start_folder(self) -> None:
         for name, record in (("counts", FolderCounts()), ("declarations", Declarations())):
@@ -104,12 +116,18 @@ class QueueTables:
 
     # Keys and scores
 
-    def content_of_key(self, key: str) -> bytes | None:
-        content: bytes | None = self._database.value("SELECT content FROM keys WHERE key = ?", key)
-        return content
+    def contents_of_keys(self, keys: Sequence[str]) -> dict[str, str]:
+        """Return the content of each key that is known."""
+        pairs = self._database.value(
+            f"SELECT json_group_object(key, content) FROM keys WHERE key {_AMONG}", _json(keys)
+        )
+        try:
+            return msgspec.json.decode(pairs, type=dict[str, str])
+        except ValueError as error:
+            raise damaged(self._database.path, str(error)) from None
 
-    def add_key(self, key: str, content: str) -> None:
-        self._database.execute("REPLACE INTO keys VALUES (?, ?)", key, content)
+    def add_keys(self, contents: dict[str, str]) -> None:
+        self._replace_rows("keys", list(contents.items()))
 
     def score_of(self, rollout: str) -> LateScore | None:
         return self._database.record(LateScore, "scores WHERE rollout = ?", rollout)
@@ -158,6 +176,7 @@ class QueueTables:
 
         Only those of the groups from `first_group` on are looked at.
         """
+        self._store_open_groups()
         files = self._database.records(PutFile, _UNNEEDED_FILES, first_group, self.counts.copied_groups)
         if files:
             self._database.execute(f"DELETE FROM files WHERE number {_AMONG}", _json([file.number for file in files]))
@@ -166,22 +185,46 @@ class QueueTables:
     # Open groups
 
     def open_group(self, number: int) -> OpenGroup | None:
-        return self._database.record(OpenGroup, "open_groups WHERE number = ?", number)
+        return self._unsaved.get(number) or self._database.record(OpenGroup, "open_groups WHERE number = ?", number)
 
     def open_group_at(self, address: str) -> OpenGroup | None:
-        return self._database.record(OpenGroup, "open_groups WHERE address = ?", address)
+        if address not in self._by_address:
+            self.look_up_addresses([address])
+        group = self._by_address[address]
+        return group if group is not None and group.address == address else None
+
+    def look_up_addresses(self, addresses: Sequence[str]) -> None:
+        """Read at once what `open_group_at` will be asked for."""
+        groups = self._open_groups(f"address {_AMONG}", _json(addresses))
+        self._by_address |= dict.fromkeys(addresses) | {group.address: group for group in groups if group.address}
 
     def groups_opened_by(self, moment: float) -> list[OpenGroup]:
-        return self._database.records(OpenGroup, "open_groups WHERE opened_at <= ? ORDER BY number", moment)
+        return self._open_groups("opened_at <= ? ORDER BY number", moment)
 
     def open_groups_of(self, lane: Lane) -> list[OpenGroup]:
-        return self._database.records(OpenGroup, "open_groups WHERE lane = ? ORDER BY number", _json(lane.tenant))
+        return self._open_groups("lane = ? ORDER BY number", _json(lane.tenant))
+
+    def _open_groups(self, condition: str, parameter: object) -> list[OpenGroup]:
+        self._store_open_groups()
+        return self._database.records(OpenGroup, f"open_groups WHERE {condition}", parameter)
 
     def save_open_group(self, group: OpenGroup) -> None:
-        columns = (group.number, _json(group.tenant), group.address, group.opened_at, sealed(group))
-        self._database.execute("REPLACE INTO open_groups VALUES (?, ?, ?, ?, ?)", *columns)
+        self._unsaved[group.number] = group
+        if group.address is not None:
+            self._by_address[group.address] = group
+
+    def _store_open_groups(self) -> None:
+        rows = [
+            (group.number, _json(group.tenant), group.address, group.opened_at, sealed(group))
+            for group in self._unsaved.values()
+        ]
+        self._replace_rows("open_groups", rows)
+        self._unsaved.clear()
 
     def remove_open_group(self, group: OpenGroup) -> None:
+        self._unsaved.pop(group.number, None)
+        if group.address is not None:
+            self._by_address[group.address] = None
         self._database.execute("DELETE FROM open_groups WHERE number = ?", group.number)
         samples = sum(len(member.rows) for member in group.members)
         self.lane(group.tenant).add(group.source, "assembling", -1, -len(group.members), -samples)
