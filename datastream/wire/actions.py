@@ -16,9 +16,10 @@ from datastream.wire.queue import reports
 from datastream.wire.queue.archive import Archive
 from datastream.wire.queue.intake import Intake
 from datastream.wire.queue.reading import GroupRows, describe_group
-from datastream.wire.queue.replies import Replies
+from datastream.wire.queue.replies import JoinedStep, Replies
 from datastream.wire.queue.state import QueueLimits, QueueState
 from datastream.wire.queue.steps import StepKeeper
+from datastream.wire.recorded_advantages import check_advantages
 
 ReplyPart: TypeAlias = bytes | memoryview | pa.Buffer
 
@@ -74,9 +75,7 @@ class Actions:
                 with suppress(protocol.StepChangedError):  # the request is a repeat, or another rank was first
                     self._set_aside(parse(line, protocol.SetAsideRequest), content)
             case "advantages":
-                if len(content) > self._limits.max_put_bytes:
-                    raise WireError(f"the advantages are over the limit of {self._limits.max_put_bytes} bytes.")
-                steps.record_advantages(parse(line, RowsRequest), content)
+                self._record_advantages(parse(line, RowsRequest), content)
             case "release":
                 steps.release(parse(line, protocol.ReleaseRequest))
             case "claim":
@@ -116,12 +115,20 @@ class Actions:
                 yield joined.index()
 
     def _rows(self, request: RowsRequest, content: memoryview) -> Iterator[ReplyPart]:
+        step = self._opened(request)
+        return step.parts(_rows_in(content, step.size))
+
+    def _record_advantages(self, request: RowsRequest, content: memoryview) -> None:
+        check_advantages(content, self._opened(request).response_lengths(), self._limits.max_put_bytes)
+        self._steps.record_advantages(request, content)
+
+    def _opened(self, request: RowsRequest) -> JoinedStep:
         self._steps.check_is_held(request)
         step = self._replies.cached(request.step_id)
         if step is None:
             with self._reading(request):
                 step = self._replies.joined(self._steps.held(request))
-        yield from step.parts(_rows_in(content, step.size))
+        return step
 
     @contextmanager
     def _reading(self, step: RowsRequest) -> Iterator[None]:

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from datastream import AdapterRef, Sample, open_dataset, wire, write_dataset
-from datastream.errors import ConfigError, OutOfRangeError, QueueTimeoutError, SampleError
+from datastream.errors import ConfigError, OutOfRangeError, QueueTimeoutError, SampleError, WireError
 from datastream.rollout import group_advantages
 from datastream.wire.history import history_columns, trained_step
 from tests.strategies import bits
@@ -199,6 +200,41 @@ def test_the_dataset_tells_what_each_step_trained_on_and_with_which_advantages(s
         serve.stop()
     with pytest.raises(OutOfRangeError, match="no record of a step 2"):
         trained_step(dataset, 2)
+
+
+def arrow_stream(*batches, name="advantages"):
+    sink, schema = pa.BufferOutputStream(), pa.schema([(name, pa.list_(pa.float32()))])
+    with pa.ipc.new_stream(sink, schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+        for rows in batches:
+            writer.write_batch(pa.record_batch([rows], schema))
+    return sink.getvalue().to_pybytes()
+
+
+def test_advantages_that_do_not_fit_the_step_are_refused_and_the_recorded_ones_stay(serve, tmp_path):
+    serve().put(group(0))
+    opened, good = open_step(serve(), 0, 2), arrow_stream([[1, 2]], [None])
+    client = serve(max_put_bytes=10_000)  # it has yet to read the step
+
+    def record(content):
+        client._connection.call("advantages", opened._rows, None, content)
+
+    record(good)
+    for content, message in [
+        (b"", "not a whole Arrow IPC stream"),
+        (b"some other bytes", "corrupt"),
+        (good[:-9], "not a whole Arrow IPC stream"),
+        (arrow_stream([[1, 2], [3, 4]], name="returns"), "must be one column, advantages"),
+        (arrow_stream(), "for 0 samples, but the step has 2"),
+        (arrow_stream([[1, 2]] * 3), "for 3 samples, but the step has 2"),
+        (arrow_stream([[1, 2]], [[3]]), "sample 1: advantages has 1 values, but response_length is 2"),
+        (arrow_stream([None, [3, np.inf]]), r"sample 1: advantages\[1\] is inf"),
+        (arrow_stream([[None, 2], [3, 4]]), r"sample 0: advantages\[0\] is null"),
+        (arrow_stream([[0] * 10_000, None]), "over the limit of 10000 bytes"),
+    ]:
+        with pytest.raises(WireError, match=f"the advantages were not recorded: .*{message}"):
+            record(content)
+    serve.stop()
+    assert trained_step(open_dataset(tmp_path), 0)[1].table["advantages"].to_pylist() == [[1, 2], None]
 
 
 def test_a_dataset_that_is_no_queues_has_no_history(tmp_path):

@@ -4,7 +4,9 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from datastream.sample.ids import Numbers
 from datastream.sample.lazy import cached_property
@@ -34,6 +36,9 @@ class JoinedStep:
         self.rows = rows
         self._samples, self.size, self.bytes = samples, len(samples), samples.table.get_total_buffer_size()
         self._one_builder = threading.Lock()
+
+    def response_lengths(self) -> NDArray[np.int32]:
+        return np.concatenate([chunk.response_lengths for chunk in self._samples.chunks()])
 
     def index(self) -> pa.Buffer:
         with self._one_builder:
