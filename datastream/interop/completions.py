@@ -66,6 +66,8 @@ def routes_in(holders: Sequence[Any]) -> Any:
 
 def masks_in(holders: Sequence[Any], tokens: Any, log_probs: Any) -> tuple[Ragged | None, Any]:
     """Return the ids that each token was drawn from, if the engine tells, and the log-probs that go with them."""
+    if _first_in(holders, "output_token_sampling_mask_flat", "output_token_sampling_mask_flat_b64") is not None:
+        raise SampleError("the response has its sampling masks end to end. Leave out return_flat_raw_sampling_mask.")
     found = _first_in(holders, "sampling_mask", "output_token_sampling_mask")
     if found is None:
         return None, log_probs

@@ -13,7 +13,7 @@ from datastream.sample.values import as_numbers
 _STATUSES = {
     **dict.fromkeys(["stop", "tool_calls", "function_call"], "completed"),
     **dict.fromkeys(["length", "repetition"], "truncated"),
-    **dict.fromkeys(["abort", "content_filter"], "aborted"),
+    **dict.fromkeys(["abort", "server_interrupted", "content_filter"], "aborted"),
     "error": "failed",
 }
 

@@ -214,6 +214,12 @@ def _masks_of(item: Any) -> Ragged | None:
     return None
 
 
+def _version_labels(item: Any) -> Iterator[Any]:
+    """Each call to the engine has one label or, in a recent miles, spans of tokens with a label each."""
+    calls = field(item, "weight_versions")
+    return _flattened(getattr(call, "spans", call) for call in (() if calls is None else calls))
+
+
 def _sample(item: Any, channels: Iterable[Channel]) -> Sample:
     if field(item, _IMAGES):
         raise SampleError("it has images or other inputs that are not tokens. Use Sample(images=...) for those.")
@@ -237,7 +243,7 @@ def _sample(item: Any, channels: Iterable[Channel]) -> Sample:
         group_id=as_id(field(item, "group_index")),
         rollout_id=as_id(field(item, "rollout_id", "index")),
         status=getattr(status, "value", status),
-        weight_versions=version_numbers(field(item, "weight_versions")),
+        weight_versions=version_numbers(_version_labels(item)),
         adapter=adapter and AdapterRef(**{name: field(adapter, name) for name in AdapterRef.__annotations__}),
         metadata=field(item, "metadata") or None,
     )

@@ -66,6 +66,15 @@ def test_miles_lists_cover_the_response_with_its_dtypes():
     assert_came_back(from_miles(data, channels=[ENTROPY]))
 
 
+def test_miles_may_give_the_weight_versions_of_each_call_as_spans():
+    calls = [[{"version": "3", "abs_start": 1, "abs_end": 2}, {"version": "4", "abs_start": 2, "abs_end": 3}], []]
+    calls.append([{"version": "6", "abs_start": 3, "abs_end": 4}])
+    objects = [SimpleNamespace(spans=[SimpleNamespace(**span) for span in call]) for call in calls]
+    data = {"tokens": [[1, 2, 3, 4]], "response_lengths": [3], "weight_versions": [calls]}
+    own = [SimpleNamespace(tokens=[1, 2, 3, 4], response_length=3, weight_versions=objects)]
+    assert [from_miles(form)[0].weight_versions for form in (data, own)] == [[3, 4, 6]] * 2
+
+
 @pytest.mark.parametrize(("export", "load"), [(to_miles, from_miles), (to_slime, from_slime)])
 def test_train_data_counts_a_split_rollout_once_and_has_advantages_as_its_rewards(export, load):
     shared = {"group_id": "g", "weight_versions": [3]}
