@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from datastream.engine.engines import Engine, EngineRefusalError, UnreachableEngineError
+from datastream.engine.engines import LONGEST_CALL, Engine, EngineRefusalError, UnreachableEngineError
 from datastream.engine.forks import CAUSES, Reply, RequestHashes, digest
 from datastream.engine.model_files import ModelFiles
 from datastream.engine.openai_api import ChatCall, Json, image_bytes
@@ -24,6 +24,7 @@ from datastream.sample.images.spans import find_spans
 
 MAX_CALLS = 10_000
 _MOST_IGNORED_SETTINGS = 100
+_RETRY_AFTER = 0.25  # seconds
 
 
 @dataclass
@@ -177,7 +178,7 @@ class CallRecorder:
 
     async def _sample(self, episode: OpenEpisode, chat: ChatCall) -> tuple[Engine, Json, list[Sampled]]:
         watcher = self.watcher_of(episode)
-        engine = watcher.engine
+        engine, deadline = watcher.engine, time.monotonic() + LONGEST_CALL
         while True:
             await watcher.ready()
             weights = watcher.weights
@@ -191,6 +192,9 @@ class CallRecorder:
                 watcher.note_outage(error)
                 raise
             except EngineRefusalError as refusal:
+                if refusal.is_for_pause and time.monotonic() < deadline:
+                    await asyncio.sleep(_RETRY_AFTER)
+                    continue
                 if refusal.status not in (400, 404) or weights.adapter is None:
                     raise
                 await watcher.look_again()

@@ -19,6 +19,8 @@ LONGEST_CALL = 3600
 """In seconds."""
 SYNCED_ADAPTER = re.compile(r"datastream-(\d+)-[0-9a-f]{8}")
 """The name under which `sync` loads a version."""
+PROBE_TEXT = "Hello, world! 1234567890 def naïve(x): 你好"
+"""Its ids tell tokenizers apart."""
 
 _LONGEST_LOOK = 60
 # Each is sent, since an engine takes what a request leaves out from the model's generation_config.json.
@@ -44,6 +46,11 @@ class EngineRefusalError(EngineError):
     def __init__(self, url: str, status: int, body: bytes, content_type: str) -> None:
         super().__init__(f"{url} answered with the status {status}: {body.decode(errors='replace'):.600}")
         self.status, self.body, self.content_type = status, body, content_type
+
+    @property
+    def is_for_pause(self) -> bool:
+        """While its weights are replaced, a recent vLLM turns new calls away. An older one holds them."""
+        return self.status == 503 and b"paused" in self.body
 
 
 class ServedWeights(NamedTuple):
@@ -207,10 +214,19 @@ class Engine(ABC):
         text: str | None = answer.get("prompt", answer.get("text"))
         return text
 
+    async def tokenizer_name(self) -> str:
+        """Return the folder or the name on the Hub that it was started with."""
+        return self.base.root or self.base.id
+
+    async def probe_ids(self) -> list[int] | None:
+        """Return the ids of `PROBE_TEXT`, if the engine tokenizes."""
+        return (await self._ask_if_possible("/tokenize", {"prompt": PROBE_TEXT, "add_special_tokens": False})).get(
+            "tokens"
+        )
+
     async def has_vocabulary_of(self, other: "Engine") -> bool:
-        """Compare the ids of one text. An engine that does not tokenize is trusted."""
-        request = {"prompt": "Hello, world! 1234567890 def naïve(x): 你好", "add_special_tokens": False}
-        ours, theirs = [(await engine._ask_if_possible("/tokenize", request)).get("tokens") for engine in (self, other)]
+        """An engine that does not tokenize is trusted."""
+        ours, theirs = await self.probe_ids(), await other.probe_ids()
         return ours is None or theirs is None or ours == theirs
 
     async def count_tokens(self, request: dict[str, Any]) -> Any:
@@ -291,21 +307,26 @@ class SglangEngine(Engine):
 
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         super().__init__(session, url)
-        self._returns_routing: bool | None = None
+        self._flags: dict[str, Any] | None = None
         self._masks_by_filters: dict[frozenset[str], bool] = {}
 
     async def _chat_settings(self, model: str) -> dict[str, Any]:
-        if self._returns_routing is None:
-            self._returns_routing = bool(
-                (await self._ask_if_possible("/server_info")).get("enable_return_routed_experts")
-            )
-        adapter = {} if model == self.base.id else {"lora_path": model}
-        return {
+        if self._flags is None:
+            self._flags = await self._ask_if_possible("/server_info")
+        settings: dict[str, Any] = {
             "model": self.base.id,
             "return_meta_info": True,
-            "return_routed_experts": self._returns_routing,
-            **adapter,
+            "return_routed_experts": bool(self._flags.get("enable_return_routed_experts")),
         }
+        if model != self.base.id:
+            settings["lora_path"] = model
+        if self._flags.get("enable_watermark"):
+            settings["watermark"] = {"enabled": False}  # or its key would choose the tokens
+        return settings
+
+    async def tokenizer_name(self) -> str:
+        # Its list of models has only the served name, which may be any alias.
+        return (await self._ask_if_possible("/model_info")).get("tokenizer_path") or self.base.id
 
     async def returns_masks(self, filters: dict[str, Any]) -> bool:
         # Releases differ in whether they return masks at all, and in whether they need a top-k for it.

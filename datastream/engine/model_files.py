@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from datastream.engine.sync import LOG
+from datastream.engine.engines import PROBE_TEXT, Engine
 from datastream.errors import ConfigError, DatastreamError, EngineError
 from datastream.interop.routing import routing_channel
 from datastream.sample.channel import Channel
@@ -53,23 +53,17 @@ class ModelFiles:
         except Exception as error:  # the Hub's client raises many kinds
             raise EngineError(f"routing needs the model's config.json, which --tokenizer can name: {error}") from None
 
-    def origin(self) -> Origin | None:
-        """Return the tokenizer's identity, if it was named or is on this machine."""
-        if not self._is_given and not _is_at_hand(self._name):
-            LOG.warning(
-                "the dataset will not say which tokenizer made it. To have that checked later, give --tokenizer."
-            )
-            return None
+    async def origin(self, engine: Engine) -> Origin:
+        """Return the tokenizer's identity. A dataset without one could be trained with any vocabulary."""
         from datastream.convert.chat.tokenizer import load_tokenizer
         from datastream.convert.converter import origin_of
 
-        return origin_of(load_tokenizer(self._name), None)
-
-
-def _is_at_hand(name: str) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        return Path(name, "tokenizer.json").is_file() or isinstance(try_to_load_from_cache(name, "tokenizer.json"), str)
-    except (OSError, ValueError):  # it is neither a folder nor a name on the Hub
-        return False
+        try:
+            tokenizer = await asyncio.to_thread(load_tokenizer, self._name)
+        except DatastreamError as error:
+            raise ConfigError(f"a dataset needs the model's tokenizer, which --tokenizer can name: {error}") from None
+        # An engine can be started with another tokenizer than its model's, and its paths are of its own machine.
+        ours = tokenizer.encode(PROBE_TEXT, add_special_tokens=False)
+        if not self._is_given and await engine.probe_ids() not in (None, ours):
+            raise ConfigError(f"{engine.url} gives other ids than {self._name!r:.80}. Name its own with --tokenizer.")
+        return origin_of(tokenizer, None)

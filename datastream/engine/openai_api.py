@@ -59,6 +59,7 @@ class ChatCall(NamedTuple):
     is_forced: bool
     """Whether a grammar decides which tokens may come."""
     wants_log_probs: bool
+    takes_one_tool_call: bool
     filters: Json
     """The agent's top-p and top-k, which only an engine that returns masks is given."""
     ignored: list[str]
@@ -82,8 +83,11 @@ def read_call(body: Json) -> ChatCall:
         # Some frameworks set it on every tool, and the engine would then force every call.
         if tool["function"].pop("strict", False):
             ignored.append("strict")
+    takes_one = request.get("parallel_tool_calls") is False
+    if takes_one and not is_forced:
+        del request["parallel_tool_calls"]  # engines keep that limit with a grammar
     urls = list(_image_urls(checked.messages))
-    return ChatCall(request, checked.model, urls, is_forced, bool(body.get("logprobs")), filters, ignored)
+    return ChatCall(request, checked.model, urls, is_forced, bool(body.get("logprobs")), takes_one, filters, ignored)
 
 
 def _filters(request: _Request) -> Json:

@@ -75,6 +75,8 @@ def read_completion(body: bytes, call: ChatCall, url: str) -> tuple[Json, list[S
         raise EngineError(f"the answer of the engine {url} cannot be trained: {error}") from None
     choices = []
     for index, choice in enumerate(completion.choices):
+        if call.takes_one_tool_call and isinstance(choice.message.get("tool_calls"), list):
+            del choice.message["tool_calls"][1:]
         stop = choice.stop_reason or choice.matched_stop
         choices.append(
             {

@@ -24,6 +24,7 @@ from datastream.engine.protocol import Opening, Outcome, RequestError
 from datastream.engine.state import RecorderState
 from datastream.engine.sync import LOG, EngineWatcher, WeightSync, watch_engines
 from datastream.errors import ConfigError, DatastreamError, EngineError, StorageError, check_count, check_temperature
+from datastream.sample.origin import Origin
 from datastream.wire.access import ServerAccess, server_access
 
 MAX_CALL_BYTES = 64 << 20
@@ -79,6 +80,8 @@ async def serve_recorder(settings: RecorderSettings, stop: asyncio.Event) -> Asy
         engines = [await connect(session, url) for url in settings.engines]
         teacher = None if settings.teacher is None else await connect(session, settings.teacher)
         await _check_fit(engines, teacher)
+        files = ModelFiles(settings.tokenizer, await engines[0].tokenizer_name())
+        origin = None if settings.out is None else await files.origin(engines[0])
         watchers = [
             EngineWatcher(engine, settings.temperature, follows_adapters=settings.out is None)
             if settings.weights is None
@@ -91,8 +94,7 @@ async def serve_recorder(settings: RecorderSettings, stop: asyncio.Event) -> Asy
         state = RecorderState(folder, str(settings.out.resolve() if settings.out else settings.queue))
         stack.push_async_callback(state.close)
         state.failure.add_done_callback(lambda _: stop.set())
-        files = ModelFiles(settings.tokenizer, engines[0].base.root or engines[0].base.id)
-        destination = await _start_destination(settings, state, files, stack)
+        destination = await _start_destination(settings, state, origin, stack)
         calls = CallRecorder(watchers, state, files, has_teacher=teacher is not None)
         episodes = Episodes(state, calls, destination, files, teacher, settings.max_episodes)
         stack.push_async_callback(episodes.close)
@@ -133,11 +135,11 @@ async def _check_fit(engines: list[Engine], teacher: Engine | None) -> None:
 
 
 async def _start_destination(
-    settings: RecorderSettings, state: RecorderState, files: ModelFiles, stack: AsyncExitStack
+    settings: RecorderSettings, state: RecorderState, origin: Origin | None, stack: AsyncExitStack
 ) -> Destination:
     if settings.out is not None:
         dataset = DatasetDestination(state, settings.out)
-        await dataset.start(files.origin())
+        await dataset.start(origin)
         stack.push_async_callback(dataset.close)
         return dataset
     queue = QueueDestination(state, str(settings.queue), settings.token, settings.tls_root)

@@ -105,3 +105,12 @@ def test_a_release_without_masks_gets_no_filter(servers, spy, queue):
         ask(episode, "Hi", top_p=0.9)
     assert (spy.requests()[-1]["top_p"], queue.samples()[0].channels) == (1, {})
     assert recorder.status()["ignored_settings"] == {"top_p": 1}
+
+
+@pytest.mark.parametrize("has_watermark", [False, True])
+def test_sglang_is_asked_to_sample_without_its_watermark(servers, spy, queue, has_watermark):
+    as_sglang(spy)
+    spy.refuse("/server_info", 200, {"enable_watermark": has_watermark})
+    with Recorder(servers.recorder(spy.url, queue=queue.url).url).episode() as episode:
+        ask(episode, "Hi")
+    assert spy.requests()[-1].get("watermark") == ({"enabled": False} if has_watermark else None)

@@ -14,8 +14,10 @@ from contextlib import ExitStack
 
 import openai
 import pytest
+from transformers import AutoTokenizer
 
 from datastream import open_dataset, wire
+from datastream.convert.chat.tokenizer import vocabulary_sha256
 from datastream.engine import Recorder, destinations, server
 from datastream.engine.state import RecorderState
 from datastream.errors import ConfigError, EngineError, SampleError, StorageError
@@ -400,3 +402,33 @@ def test_a_teacher_with_another_tokenizer_is_refused_and_one_that_fails_loses_no
     play(recorder, group_id="q", group_size=2)
     sample, _ = queue.samples()
     assert sample.teacher_log_probs == pytest.approx(sample.rollout_log_probs, abs=1e-5)
+
+
+@pytest.mark.parametrize("is_another", [False, True])
+def test_no_dataset_is_started_without_the_engines_tokenizer(servers, spy, chat_model, tmp_path, is_another):
+    if is_another:  # the engine's path leads to another tokenizer on this machine
+        spy.change("/tokenize", lambda answer: answer["tokens"].reverse())
+    else:
+        spy.change("/v1/models", lambda models: models["data"][0].update(root=str(tmp_path / "on" / "its" / "disk")))
+    before = set(tmp_path.iterdir())
+    with pytest.raises(ConfigError, match="--tokenizer"):
+        servers.recorder(spy.url, out=tmp_path / "data")
+    assert set(tmp_path.iterdir()) == before
+    servers.recorder(spy.url, out=tmp_path / "data", tokenizer=str(chat_model))
+    assert open_dataset(tmp_path / "data").origin.tokenizer == str(chat_model)
+
+
+def test_a_tokenizer_that_is_not_yet_on_this_machine_is_fetched(servers, engine, spy, tmp_path, monkeypatch):
+    hub = {"someone/model": engine.tokenizer}
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda name, **_: hub[name])
+    spy.change("/v1/models", lambda models: models["data"][0].update(root="someone/model"))
+    servers.recorder(spy.url, out=tmp_path / "data")
+    assert open_dataset(tmp_path / "data").origin.tokenizer_sha256 == vocabulary_sha256(engine.tokenizer)
+
+
+def test_sglang_is_asked_for_the_tokenizer_behind_its_served_name(servers, spy, chat_model, tmp_path):
+    alias = str(tmp_path / "an" / "alias")
+    spy.refuse("/v1/models", 200, {"data": [{"id": alias, "root": alias, "owned_by": "sglang"}]})
+    spy.refuse("/model_info", 200, {"tokenizer_path": str(chat_model)})
+    servers.recorder(spy.url, out=tmp_path / "data")
+    assert open_dataset(tmp_path / "data").origin.tokenizer == str(chat_model)

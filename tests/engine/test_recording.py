@@ -39,6 +39,23 @@ def test_a_tool_loop_with_reasoning_is_one_sample(recorder, engine, spy, queue, 
     assert (episode.summary.trained_tokens, episode.summary.forks) == (len(sampled_terms(spy.chats)), {})
 
 
+def test_a_limit_of_one_tool_call_is_kept_without_a_grammar(recorder, engine, spy, queue):
+    engine.script = [CALL + CALL, CALL + CALL]
+    tools = [{"name": "add", "input_schema": helpers.SCHEMA}]
+    with recorder.episode() as episode:
+        answer = ask(episode, "Hi", tools=TOOLS, parallel_tool_calls=False, max_tokens=200)
+        message = anthropic_client(episode).messages.create(
+            model="any",
+            messages=[user("Ho")],
+            max_tokens=200,
+            tools=tools,
+            tool_choice={"type": "auto", "disable_parallel_tool_use": True},
+        )
+    assert (len(answer["tool_calls"]), [block.type for block in message.content]) == (1, ["tool_use"])
+    assert not any("parallel_tool_calls" in request for request in spy.requests())
+    assert trained_terms(queue.samples()) == sampled_terms(spy.chats)
+
+
 def test_the_engine_gets_no_setting_that_changes_the_distribution(recorder, spy):
     filters = {
         "top_k": 3,

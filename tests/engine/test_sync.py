@@ -108,6 +108,20 @@ def test_a_dataset_is_not_sampled_from_an_adapter_that_a_run_has_left(servers, e
     assert [request["model"] for request in spy.requests()] == [engine.name, left]
 
 
+def test_a_call_waits_for_an_engine_that_turns_calls_away_while_it_is_paused(servers, spy, queue):
+    recorder, route = Recorder(servers.recorder(spy.url, queue=queue.url).url), "/v1/chat/completions"
+
+    async def paused_twice(_, forward):
+        return (503, {"error": {"message": "Generation is paused."}}) if len(spy.requests()) < 2 else await forward()
+
+    spy.answers[route] = paused_twice
+    with recorder.episode() as episode:
+        ask(episode, "Hi")
+    assert (len(spy.requests()), trained_terms(queue.samples())) == (3, sampled_terms(spy.chats))
+    spy.refuse(route, 503, {"error": {"message": "overloaded"}})
+    assert "overloaded" in refused_call(recorder)
+
+
 def refused_call(recorder):
     with pytest.raises(openai.InternalServerError) as error, recorder.episode() as episode:
         ask(episode, "Hi")
