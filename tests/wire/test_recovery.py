@@ -66,17 +66,13 @@ def test_a_database_that_was_edited_is_refused(serve, tmp_path, database, sql, m
 
 
 @pytest.mark.parametrize("failing", [0, 1, "COMMIT"], ids=["the put's file", "its name", "the database"])
-@pytest.mark.parametrize("size", ["small", "medium", "large"])
-def test_a_put_is_not_acknowledged_unless_all_of_it_is_synced(serve, monkeypatch, tmp_path, failing, size):
-    if size != "small":
-        monkeypatch.setattr("datastream.wire.queue.put_files._OWN_THREAD_BYTES", 0)
-    if size == "large":
-        monkeypatch.setattr("datastream.wire.queue.intake._QUICK_BYTES", 0)
+@pytest.mark.parametrize("own_thread_bytes", [1 << 30, 0], ids=["small", "large"])
+def test_a_put_is_not_acknowledged_unless_all_of_it_is_synced(serve, monkeypatch, tmp_path, failing, own_thread_bytes):
+    monkeypatch.setattr("datastream.wire.queue.put_files._OWN_THREAD_BYTES", own_thread_bytes)
     client, syncs, execute = serve(), iter(range(999)), Database.execute
 
     def fsync(_):
         if next(syncs) == failing:
-            threading.Event().wait(0.1)  # by then a medium put has been entered in the database
             raise OSError(errno.ENOSPC, "No space left on device")
 
     def commit(database, sql, *parameters):

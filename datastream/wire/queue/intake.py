@@ -23,8 +23,6 @@ from datastream.wire.queue.state import NotYetError, Patience, QueueLimits, Queu
 from datastream.wire.queue.tables import QueueTables
 
 _LABEL_LENGTH = 120
-_QUICK_BYTES = 4 << 20
-"""A larger put is on disk before it takes its turn, or it would hold up all other requests."""
 
 
 class Intake:
@@ -35,9 +33,20 @@ class Intake:
     def put(self, request: PutsRequest, content: memoryview, patience: Patience) -> PutsReply:
         """Store the puts of a request that have room. An error in any of them stores none."""
         check_size("has", len(content), self._limits.max_put_bytes)
-        # The disk is the slow part, so it works while the samples are checked and entered.
-        name, writing = self._state.files.start_writing(content)
-        is_used = False
+        # The disk is the slow part, so it works while the samples are checked, and before the transaction.
+        writing = self._state.files.start_writing(content)
+        try:
+            samples = decode_as_one_scope(content, self._limits.max_put_bytes)
+            arrivals = arrivals_of(samples, request.puts)
+            for arrival in arrivals:
+                self._check_versions(arrival)
+        except BaseException:
+            if writing.exception() is None:
+                self._state.files.remove(writing.result())
+            raise
+        checksum, unpacked = xxhash.xxh3_64_hexdigest(content), samples.table.get_total_buffer_size()
+        name = writing.result()
+        has_facts, is_used = samples.facts != NO_FACTS, False
 
         def attempt(tables: QueueTables) -> PutsReply:
             nonlocal is_used
@@ -45,22 +54,13 @@ class Intake:
             reply = self._store(tables, request, arrivals, file)
             if file.labels:
                 _declare(tables, samples, self._limits.mixed_templates)
-                writing.result()  # no commit may name a file that is not on disk
                 is_used = True
             return reply
 
         try:
-            samples = decode_as_one_scope(content, self._limits.max_put_bytes)
-            arrivals = arrivals_of(samples, request.puts)
-            for arrival in arrivals:
-                self._check_versions(arrival)
-            checksum, unpacked = xxhash.xxh3_64_hexdigest(content), samples.table.get_total_buffer_size()
-            has_facts = samples.facts != NO_FACTS
-            if len(content) > _QUICK_BYTES:
-                writing.result()
             return self._state.when_possible(attempt, patience)
         finally:
-            if not is_used and writing.exception() is None:
+            if not is_used:
                 self._state.files.remove(name)
 
     def _check_versions(self, arrival: Arrival) -> None:

@@ -30,25 +30,24 @@ class PutFiles:
         with writing_to(folder):
             self.folder.mkdir(parents=True, exist_ok=True)
 
-    def start_writing(self, content: memoryview) -> tuple[str, Future[None]]:
-        """Store wire bytes. Return their new name, and a future that is done once both are on disk."""
-        name, written = uuid.uuid4().hex, Future[None]()
+    def start_writing(self, content: memoryview) -> Future[str]:
+        """Store wire bytes under a new name, and give that once both are on disk."""
+        name: Future[str] = Future()
 
         def write() -> None:
             try:
-                self._write(name, content)
+                name.set_result(self._write(content))
             except Exception as error:
-                written.set_exception(error)
-            else:
-                written.set_result(None)
+                name.set_exception(error)
 
         if len(content) < _OWN_THREAD_BYTES:
             write()
-        else:  # not a pool, which refuses work once the main thread has ended
+        else:
             threading.Thread(target=write).start()
-        return name, written
+        return name
 
-    def _write(self, name: str, content: memoryview) -> None:
+    def _write(self, content: memoryview) -> str:
+        name = uuid.uuid4().hex
         with writing_to(self.folder):
             try:
                 write_synced(self._pending(name), content)
@@ -56,6 +55,7 @@ class PutFiles:
             except OSError:
                 self.remove(name)
                 raise
+        return name
 
     def sync_names(self) -> None:
         with writing_to(self.folder):
