@@ -149,13 +149,14 @@ SPOKEN = "\n\nHuman: Q0\n\nAssistant: A0\n\nHuman: Q\n\nAssistant:"
     ],
 )
 def test_each_form_of_a_pair_gives_the_same_two_samples(converter, record, before):
-    assert converter.samples(record) == converter.samples({"prompt": [*before, Q], "chosen": "A", "rejected": "B"})
+    plain = {"prompt": [*before, Q], "chosen": "A", "rejected": "B"}
+    assert converter.samples(record, 0) == converter.samples(plain, 0)
 
 
 def test_a_rejected_response_replaces_the_calls_and_results_of_the_chosen_one(converter):
     chosen = [say("function-call", CALLS[0]), say("observations", "3403"), A]
     plain = {"prompt": [Q], "chosen": [say("tool_call", CALLS[0]), say("tool", "3403"), A], "rejected": "B"}
-    assert converter.samples({"messages": [Q, *chosen], "rejected_response": "B"}) == converter.samples(plain)
+    assert converter.samples({"messages": [Q, *chosen], "rejected_response": "B"}, 0) == converter.samples(plain, 0)
 
 
 @pytest.mark.parametrize(
