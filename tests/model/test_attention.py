@@ -107,6 +107,28 @@ def test_any_forest_window_and_context_slice_has_the_output_and_gradients_of_one
         assert_close(derivatives(actual, leaves, twice), derivatives(expected, leaves, twice), 1e-10)
 
 
+@pytest.mark.parametrize(
+    "limits",
+    [
+        BlockLimits(8, 200),
+        BlockLimits(0, 200),
+        BlockLimits(0, 200, takes_window=True),
+        BlockLimits(8, 200, stores_scores=True),
+    ],
+)
+@pytest.mark.parametrize("window", [None, 1, 4, 20])
+def test_no_query_is_in_two_causal_blocks(limits, window):
+    """Their outputs are written without a join."""
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        forest = random_forest(rng)
+        own = np.repeat(rng.random(forest.count) < rng.choice([0.5, 1]), 6)[: forest.count]
+        counts = np.zeros(own.sum())
+        for block in Covering(forest.ancestry(own), window, limits):
+            counts[block.queries] += block.pattern == "causal"
+        assert (counts <= 1).all()
+
+
 def test_dropout_keeps_the_mean_and_drops_the_same_weights_on_the_way_back():
     forest = Forest([(-1, 70), (39, 3), (39, 2), (9, 1)])
     ancestry, scoring = packed_ancestry(forest.ancestry()), Scoring(dropout=0.25)

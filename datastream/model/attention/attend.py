@@ -126,7 +126,8 @@ def _planned_calls(
         masks = Masks(ancestry, window, device)
         fused = CpuFlashCall if device.type == "cpu" else EfficientCall
         calls += [(WrittenOutCall if kernel == "written-out" else fused)(block, masks) for block in blocks]
-    return calls
+    # No query is in two causal blocks. So if those come first, they have nothing to be joined with.
+    return sorted(calls, key=lambda call: not call.is_causal)
 
 
 def _is_whole(calls: list[KernelCall], key: Tensor) -> bool:
@@ -171,6 +172,9 @@ def _forward(
             log_sums[:] = sinks
         for call in calls:
             part, part_sums = call.forward((query[call.queries], key[call.keys], value[call.keys]), softmax)
+            if call.is_causal and sinks is None:
+                output[call.queries], log_sums[call.queries] = part.to(dtype), part_sums
+                continue
             before = log_sums[call.queries]
             share = (part_sums - before).sigmoid_()
             output[call.queries] = output[call.queries].lerp_(part.to(dtype), share[..., None])

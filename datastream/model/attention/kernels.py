@@ -77,6 +77,7 @@ class KernelCall(ABC):
 
     queries: slice | Tensor
     keys: slice | Tensor
+    is_causal: bool
 
     @abstractmethod
     def forward(self, inputs: QueryKeyValue, softmax: Softmax) -> tuple[Tensor, Tensor]:
@@ -91,7 +92,7 @@ class _BlockCall(KernelCall):
     def __init__(self, block: Block, masks: Masks) -> None:
         self.queries, self.keys = block.queries, block.keys
         self._block, self._masks = block, masks
-        self._is_causal = block.pattern == "causal"
+        self.is_causal = block.pattern == "causal"
 
     def _sees(self) -> Tensor | None:
         return self._masks.sees(self._block) if self._block.pattern == "masked" else None
@@ -169,7 +170,7 @@ class CpuFlashCall(_BlockCall):
     def _forward(self, inputs: QueryKeyValue, softmax: Softmax, sees: Tensor | None) -> tuple[Tensor, Tensor]:
         output, log_sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             *map(_heads_first, inputs),
-            is_causal=self._is_causal,
+            is_causal=self.is_causal,
             attn_mask=self._bias(sees, inputs[0]),
             scale=softmax.scale,
         )
@@ -179,7 +180,7 @@ class CpuFlashCall(_BlockCall):
         gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *map(_heads_first, (joined.output_gradient, *inputs, joined.output, joined.log_sums)),
             dropout_p=0.0,
-            is_causal=self._is_causal,
+            is_causal=self.is_causal,
             attn_mask=self._bias(self._sees(), inputs[0]),
             scale=softmax.scale,
         )
@@ -196,7 +197,7 @@ class EfficientCall(_BlockCall):
     def _forward(self, inputs: QueryKeyValue, softmax: Softmax, sees: Tensor | None) -> tuple[Tensor, Tensor]:
         query = inputs[0]
         output, log_sums, _, _ = torch.ops.aten._scaled_dot_product_efficient_attention(
-            *self._for_each_head(inputs), self._bias(sees, query), True, is_causal=self._is_causal, scale=softmax.scale
+            *self._for_each_head(inputs), self._bias(sees, query), True, is_causal=self.is_causal, scale=softmax.scale
         )
         return _tokens_first(output), _tokens_first(log_sums)[: len(query)]
 
@@ -215,7 +216,7 @@ class EfficientCall(_BlockCall):
             no_seed,
             0.0,
             [True, True, True, False],
-            self._is_causal,
+            self.is_causal,
             scale=softmax.scale,
         )
         return _tokens_first(by_query), *(_by_shared_head(_tokens_first(part), key.shape[1]) for part in by_each_head)
@@ -243,8 +244,9 @@ class VarlenCall(KernelCall):
         self._bounds = [upload(each.cumsum(dtype=np.int32), device) for each in lengths]
         # For a single query, the kernel would switch to a path for decoding that lays out the sums in another way.
         self._longest = lengths.max(1).clip(min=2).tolist()
+        self.is_causal = blocks[0].pattern == "causal"
         self._window = (-1, -1)
-        if blocks[0].pattern == "causal":
+        if self.is_causal:
             self._window = (-1 if window is None else window - 1, 0)
 
     def forward(self, inputs: QueryKeyValue, softmax: Softmax) -> tuple[Tensor, Tensor]:
