@@ -1,4 +1,4 @@
-"""A compiled scorer has the plain loop's gradient, and few graphs. Only one test waits for Inductor's C++."""
+"""A compiled scorer has the plain loop's gradient, and few graphs. Only two tests wait for Inductor's C++."""
 
 import copy
 import pickle
@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from datastream import DataStream, LogProbModel, Parallel
 from datastream.model import head
 from datastream.model.attention.attend import packed_ancestry
+from datastream.model.compiling import Compiler
 from datastream.model.looped import LoopedConfig, LoopedLM
 from datastream.train.modules.layers import recompute_activations
 from tests.model import test_as_sampled
@@ -47,6 +48,16 @@ def test_inductor_compiles_a_hybrids_layers_and_head_once_for_packed_rows_and_tr
     scorer.compile(backend=counter)
     # The convolutional layer before and after its mixer, the attention layer, and the head.
     assert graphs_after_each_step(scorer, counter) == [4] * 4
+
+
+def test_a_norm_is_not_compiled_again_when_its_weights_gradient_first_has_over_4096_terms():
+    norm, counter = torch.nn.RMSNorm(8), CompileCounterWithBackend("inductor")
+    compiler, generator = Compiler({"backend": counter}), torch.Generator().manual_seed(0)
+    for tokens in (100, 3000, 5000):
+        states, direction = torch.randn(2, 1, tokens, 2, 8, generator=generator)
+        outputs = compiler(norm, states.clone()), norm(states)
+        assert_close(*(torch.autograd.grad(output, norm.weight, direction)[0] for output in outputs))
+    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("switch_on", ["the trainer's", "transformers'"])

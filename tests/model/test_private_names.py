@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.attention.varlen
+from torch._inductor import config as inductor_config
 from transformers import AttentionInterface
 
 from tests.models import new_model
@@ -63,3 +64,9 @@ def test_a_device_can_check_a_value_by_itself():
     torch._assert_async(torch.tensor(True), "a message")
     with pytest.raises(RuntimeError, match="a message"):
         torch._assert_async(torch.tensor(False), "a message")
+
+
+def test_inductor_has_the_settings_that_keep_a_graph_for_any_count_of_tokens():
+    """Only a GPU shows what the first does. tests/model/test_compile.py tries the second."""
+    assert inductor_config.triton.mix_order_reduction is True
+    assert inductor_config.post_grad_custom_post_pass is None
