@@ -314,3 +314,5 @@ def test_tokenized_rows_do_not_lose_their_images_on_the_way_in(tmp_path):
     rows = datasets.Dataset.from_dict({"input_ids": [[1, 2], [1, 9]], "pixel_values": [[], [0.5]]})
     with pytest.raises(SampleError, match="sample 1: it has pixel_values"):
         write_dataset(tmp_path, rows)
+    write_dataset(tmp_path, rows.select([0]))
+    assert [sample.tokens.tolist() for sample in open_dataset(tmp_path)] == [[1, 2]]

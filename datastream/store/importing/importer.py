@@ -92,6 +92,7 @@ def _imported(rows: Rows, channels: tuple[Channel, ...], whole_response: bool) -
     if "input_ids" not in columns:
         raise SampleError("it has no input_ids.")
     _refuse_images(rows, own)
+    unused = {name: count for name, count in unused.items() if _normal(name) not in IMAGE_COLUMNS}  # those are empty
     tokenized = TokenizedRows(columns, whole_response=whole_response)
     given = {name for name, column in columns.items() if column.null_count < len(column)} | {LOSS_MASK.name}
     taken = merge_channels(c for c in (*BUILT_IN.values(), *channels) if c.name in given)
