@@ -112,7 +112,9 @@ def test_entropy_and_the_log_probs_of_other_ids_equal_a_plain_loop(shift, monkey
     actual, expected, mix = torch.stack(actual), torch.stack(expected), torch.randn(len(actual))
     assert_close(actual, expected)
     assert_close(gradient(actual @ mix, model.parameters()), gradient(expected @ mix, model.parameters()))
-    assert not any(part[~batch.cpu_targets()].any() for part in given)
+    *parts, whole_log_probs, rerouted = given
+    assert not any(part[~batch.cpu_targets()].any() for part in parts)
+    assert (whole_log_probs, rerouted) == (None, None)
 
 
 def test_a_peft_model_a_copy_and_a_model_with_new_tokens_are_exact():
