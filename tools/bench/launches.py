@@ -66,7 +66,9 @@ def counted(config):
 
 
 def compiled_kernels(config):
-    """Compile a layer of the real width and the head on the CPU, and take six steps of 1,800 to 2,000 tokens.
+    """Compile a layer of the real width and the head on the CPU, and take six steps of 120 to 720 tokens.
+
+    The tokens times the heads cross 4,096 on the way, where Inductor would choose other sums.
 
     Return the kernels of the layer's and the head's graphs, forward and backward, and the last step that compiled.
     """
@@ -87,8 +89,8 @@ def compiled_kernels(config):
     with inductor_config.patch(_post_fusion_custom_pass=count, force_disable_caches=True):
         for step in range(1, 7):
             before, is_tree = len(kernels), step % 2 == 1
-            prompt = rng.integers(1000, size=(1200 if is_tree else 400) + 10 * step).tolist()
-            samples = [Sample([*prompt, *rng.integers(1000, size=200 + step)], 200) for _ in range(3)]
+            prompt = rng.integers(1000, size=(60 if is_tree else 20) * step).tolist()
+            samples = [Sample([*prompt, *rng.integers(1000, size=20 * step)], 20 * step) for _ in range(3)]
             micro_batch(scorer, DataStream(samples, layout="tree" if is_tree else "packed")[0])
             last = step if len(kernels) > before else last
     return dict(kernels), last
