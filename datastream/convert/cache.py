@@ -1,5 +1,6 @@
 """Converting files into the cache, once for each content, tokenizer and set of options."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -92,13 +93,11 @@ def _own_folder() -> Path:
 def _key(files: list[str], converter: Converter) -> str:
     described = []
     for name, kept in zip(files, kept_names(files), strict=True):
-        content = xxhash.xxh3_128()
         if _AT_A_COMMIT.fullmatch(name):  # whose content never changes, and need not be downloaded
-            content.update(name.encode())
+            content = xxhash.xxh3_128(name.encode())
         else:
             with open_file(name) as file:
-                while block := file.read(1 << 20):
-                    content.update(block)
+                content = hashlib.file_digest(file, xxhash.xxh3_128)
         images_folder = ascii(Path(name).absolute().parent) if converter.image_processor else None
         described.append((kept, content.digest(), images_folder))
     return xxhash.xxh3_128_hexdigest(

@@ -10,12 +10,14 @@ import msgspec
 
 from datastream.errors import AlreadyExistsError, StorageError
 from datastream.sample.versions import RUN_FOLDER
+from datastream.store.durable import replacing
 from datastream.train.config import TrainConfig
 from datastream.train.ranks import Ranks
 from datastream.train.run.config_file import RunRecord
-from datastream.train.saving.atomic import replace_file
 from datastream.train.saving.changes import as_json, check_unchanged, differences
 from datastream.train.saving.weights import numbered, numbers_in
+
+_LEFT_BY_A_KILL = {".lock", ".run.json.pending", "run.json.pending"}  # the last is release 0.1's name
 
 
 class RunFolder:
@@ -33,7 +35,7 @@ class RunFolder:
             self._record = saved
             if self.model.exists() and not numbers_in(self.checkpoints):
                 raise AlreadyExistsError(f"{path} holds a finished run without a checkpoint. Choose another --out.")
-        elif path.exists() and (not path.is_dir() or {p.name for p in path.iterdir()} - {".lock", "run.json.pending"}):
+        elif path.exists() and (not path.is_dir() or {p.name for p in path.iterdir()} - _LEFT_BY_A_KILL):
             fix = "Pass --resume to go on with its run" if record.is_file() else "Remove it"
             raise AlreadyExistsError(f"{path} already exists and is not empty. {fix}, or choose another --out.")
 
@@ -83,7 +85,8 @@ class RunFolder:
         self._record.settings = as_json(config)
         with self._ranks.together():
             if self._ranks.is_first:
-                replace_file(self.path / "run.json", msgspec.json.format(msgspec.json.encode(self._record)) + b"\n")
+                with replacing(self.path / "run.json") as (pending,):
+                    pending.write_bytes(msgspec.json.format(msgspec.json.encode(self._record)) + b"\n")
 
     def name_for_queue(self, config: TrainConfig) -> str:
         """Return the name by which a queue knows this run. `record_settings` saves it."""

@@ -1,4 +1,4 @@
-"""Writing so that a kill, or a loss of power, leaves either nothing or all of it."""
+"""Writing a folder from all ranks, so that a kill, or a loss of power, leaves either nothing or all of it."""
 
 import shutil
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from datastream.errors import AlreadyExistsError, DatastreamError
-from datastream.store.durable import sync, write_synced
+from datastream.store.durable import sync
 from datastream.train.ranks import Ranks
 
 
@@ -32,10 +32,3 @@ def new_folder(folder: Path, ranks: Ranks) -> Iterator[Path]:
                 sync(path)
             pending.rename(folder)
             sync(folder.parent)
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    pending = path.with_name(f"{path.name}.pending")
-    write_synced(pending, content)
-    pending.replace(path)
-    sync(path.parent)
