@@ -70,12 +70,3 @@ class Nodes(NamedTuple):
 
     def parents(self) -> NDArray[np.int64]:
         return np.where(self.depths > 0, self.of_positions[self.sources - 1], -1)
-
-    def chains(self) -> tuple[NDArray[np.int64], list[NDArray[np.int64]]]:
-        """Return the bounds of the chains, that of the padding last, and the nodes that lead to each."""
-        firsts = np.flatnonzero((np.diff(self.sources, prepend=-2) != 1) | (self.depths == 0))
-        ancestors = [
-            self.of_positions[source - depth : source]
-            for source, depth in zip(self.sources[firsts].tolist(), self.depths[firsts].tolist(), strict=True)
-        ]
-        return np.append(firsts, [len(self.sources), self.width]), [*ancestors, self.sources[:0]]

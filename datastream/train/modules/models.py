@@ -21,19 +21,15 @@ from datastream.convert.chat.tokenizer import load_pretrained, load_tokenizer
 from datastream.errors import ConfigError, NotFoundError
 from datastream.model.looped import LoopedLM  # noqa: F401  (registers itself with transformers)
 from datastream.train.config import LoraConfig, PrecisionConfig
-from datastream.train.modules.lora import Adapters, configured_ref
 
 _STORED_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
 
 
-def load_model(name: str, lora: LoraConfig | None = None, seed: int = 0) -> Any:
-    """Return a causal model on the CPU. With `lora` it has the adapter inside that a `Trainer` would start from."""
+def load_model(name: str) -> Any:
+    """Return a causal model on the CPU."""
     # Not the checkpoint's own dtype: in bfloat16, most updates of a usual size round to nothing.
-    model = _from_pretrained(name, torch.float32)
-    if lora is not None:
-        Adapters(model).add(configured_ref(lora), lora, seed)
-    return model
+    return _from_pretrained(name, torch.float32)
 
 
 def map_model(name: str, *, needs_head: bool = True) -> Any:
