@@ -94,6 +94,11 @@ class DatastreamWarning(UserWarning):
     """The work goes on, but its result is probably not what was meant."""
 
 
+def printable(text: object) -> str:
+    """Spell out control characters, so that text from a user's file cannot steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
 def on_all_ranks(error: _Error) -> _Error:
     vars(error)["is_on_all_ranks"] = True
     return error

@@ -5,14 +5,11 @@ import json
 import sys
 from typing import TYPE_CHECKING
 
+from datastream.errors import printable as printable
+
 if TYPE_CHECKING:
     from rich.progress import Progress
     from rich.text import Text
-
-
-def printable(text: object) -> str:
-    """Spell out control characters, so that text from a user's file cannot steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
 
 
 def print_json(result: object) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-Numbers = NDArray[np.int64]
+from datastream.sample.ids import Numbers
 
 KEY = np.dtype([("record_id", np.uint64), ("piece", np.int32)])
 """What splits and selections need of a record. The id 0 stands for one that is not known."""

@@ -9,7 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from datastream.errors import SampleError
-from datastream.sample.source_records import KEY, Numbers, RecordRefs, RecordStore, SourceRecord, bare_records, by_value
+from datastream.sample.ids import Numbers
+from datastream.sample.source_records import KEY, RecordRefs, RecordStore, SourceRecord, bare_records, by_value
 from datastream.store.checksums import CheckedFiles
 from datastream.store.ipc import deserialize
 from datastream.store.manifest import FileEntry, damaged, starts_of

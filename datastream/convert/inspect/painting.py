@@ -144,8 +144,3 @@ def describe(sample: Sample) -> str:
 def strength(value: float, scale: float) -> float:
     """Return how strongly to colour a value, from 0 to 1. The root keeps small values visible beside a large one."""
     return float((abs(value) / scale) ** 0.5) if value else 0.0
-
-
-def visible(text: str) -> str:
-    """Spell out control characters other than a line's end, so that they can be seen and cannot act."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

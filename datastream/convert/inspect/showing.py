@@ -18,9 +18,8 @@ from datastream.convert.inspect.painting import (
     describe,
     strength,
     tokenizer_of,
-    visible,
 )
-from datastream.errors import SampleError, check_count
+from datastream.errors import SampleError, check_count, printable
 from datastream.sample.channel import BUILT_IN, LOSS_MASK
 from datastream.sample.images.encoded import decode_image
 from datastream.sample.sample import Sample
@@ -96,7 +95,7 @@ def _sample_text(sample: Sample, title: str, painter: Painter, *, tokens: bool) 
     name, pieces = painter.channel.name, painter.pieces(sample, join_images=not tokens)
     scale = max((abs(piece.value or 0) for piece in pieces), default=0)
     shown = Text()
-    shown.append(visible(f"{title}: {describe(sample)}\n"), "bold")
+    shown.append(printable(f"{title}: {describe(sample)}\n"), "bold")
     if tokens:
         lists = painter.lists(sample)
         shown.append(f"{'position':>8}  {'id':>7}  trained  {name:>12}  text", "dim")
@@ -117,7 +116,7 @@ def _sample_text(sample: Sample, title: str, painter: Painter, *, tokens: bool) 
             if value is not None and not is_mask:
                 shown.append(f"({value:.3g})", "dim")
             some = list(same)
-            text = visible("".join(piece.text for piece in some)).replace(OPEN, r"\u27e6").replace(CLOSE, r"\u27e7")
+            text = printable("".join(piece.text for piece in some)).replace(OPEN, r"\u27e6").replace(CLOSE, r"\u27e7")
             shown.append(text, _style(some[0], scale, name))
         shown.append(CLOSE if is_target else "", "bold")
     return shown
@@ -244,7 +243,7 @@ def _picture(data: bytes, name: str, position: int) -> str:
 
 
 def _text(text: str) -> str:
-    return escape(visible(text))
+    return escape(printable(text))
 
 
 def _sums(dataset: SampleSequence, name: str) -> NDArray[np.float64]:

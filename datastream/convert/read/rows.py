@@ -25,6 +25,12 @@ from datastream.store.importing.tokenized import TOKEN_COLUMNS
 _RECORDS = ("reward", "group_id", "rollout_id", "status", "weight_versions", "adapter", "metadata")
 
 
+def record_values(sample: Sample) -> dict[str, Any]:
+    """Return the reward, the ids and the other values of the whole sample, without those that are None."""
+    values = {name: getattr(sample, name) for name in _RECORDS}
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def is_sample(fields: dict[str, Any]) -> bool:
     return "tokens" in fields and "response_length" in fields
 
@@ -39,7 +45,7 @@ def sample_fields(sample: Sample, channels: Iterable[Channel], settings: ImageSe
     }
     values = set_channels(sample)
     own = {name: values.pop(name) for name in sample.channels}
-    records = msgspec.to_builtins({name: value for name in _RECORDS if (value := getattr(sample, name)) is not None})
+    records = msgspec.to_builtins(record_values(sample))
     specs = msgspec.to_builtins([ChannelSpec.of(channel) for channel in channels])
     if sample.images:
         row |= {

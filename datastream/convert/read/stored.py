@@ -12,6 +12,7 @@ from xxhash import xxh3_128_digest
 from datastream.convert.read.fields import Fields
 from datastream.convert.read.messages import IMAGE, Call, Message, Part, joined
 from datastream.convert.read.records import Provenance, Record, StoredAnswer, StoredRecord
+from datastream.convert.read.rows import record_values
 from datastream.errors import ConvertError
 from datastream.sample.channel import LOSS_MASK, LOSS_WEIGHTS
 from datastream.sample.sample import Sample
@@ -20,7 +21,6 @@ from datastream.sample.scopes import batches_apart
 from datastream.sample.source_records import SourceRecord, record_hash
 
 NO_RECORDS = "so it cannot be converted again. Start from the raw files."
-_SAMPLE_FIELDS = ("reward", "group_id", "rollout_id", "status", "weight_versions", "adapter", "metadata")
 _MADE_ID = re.compile(r"record-\d+(/[^#]*)?(#\d+)*")
 _ROWS_AT_ONCE = 1024
 
@@ -227,11 +227,9 @@ def _answer(pieces: list[_StoredPiece]) -> StoredAnswer:
         raise ConvertError(f"the sample has no record, {NO_RECORDS}")
     if any(piece.record and piece.record.weight != record.weight for piece in pieces):
         raise ConvertError("select gave the samples of one record different weights, which other tokens cannot have.")
-    fields = {name: getattr(sample, name) for name in _SAMPLE_FIELDS}
-    fields = {name: value for name, value in fields.items() if value is not None}
     images = max((piece.sample.images for piece in pieces), key=len)
     count = 0 if record.piece else len(pieces)
-    return StoredAnswer(record.content, msgspec.json.encode(fields), images, record.weight, count)
+    return StoredAnswer(record.content, msgspec.json.encode(record_values(sample)), images, record.weight, count)
 
 
 def conversations_of(record: StoredRecord, *, keep_ids: bool = False) -> list[Conversation]:
