@@ -50,7 +50,7 @@ def forked_probe(model: Any) -> Batch:
     return _batch(model, [tokens, torch.cat([tokens[:shared], tokens[shared:].flip(0)])], "tree")
 
 
-def image_probe(model: Any, settings: ImageSettings, layout: Layout = "padded") -> Batch:
+def image_probe(model: Any, settings: ImageSettings) -> Batch:
     """Return a batch of a sample of text, and one with a small image amid its text."""
     if settings.family == "idefics3":  # or it would scale the image up to many tiles
         settings = msgspec.structs.replace(settings, pixels=settings.pixels | {"do_image_splitting": False})
@@ -61,7 +61,7 @@ def image_probe(model: Any, settings: ImageSettings, layout: Layout = "padded") 
     placeholders = [settings.placeholder] * (settings.block or Pixels(settings).patches("an image", image))
     tokens = [*text[:3], *settings.before_last_block, *placeholders, *text[3:]]
     samples = [Sample(text, 1), Sample(tokens, 1, images=[file.getvalue()])]
-    return _first_batch(model, Samples(samples, image_processor=settings), layout)
+    return _first_batch(model, Samples(samples, image_processor=settings), "padded")
 
 
 def _batch(model: Any, tokens: list[Tensor], layout: Layout) -> Batch:

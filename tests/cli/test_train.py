@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -194,10 +195,13 @@ def test_a_loss_that_overflows_names_its_sample_and_leaves_the_last_checkpoint_w
 
 def until_killed(arguments, folder, changes):
     """Run the command line, and die by SIGKILL just before its given change to the run's folder."""
-    countdown = itertools.count(changes, -1)
+    countdown, openings = itertools.count(changes, -1), Counter()
 
     def watch(event, details):
         writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR) and "run" in Path(str(details[0])).parts
+        if writes and not details[2] & os.O_CREAT:  # once for each tensor, and a file is half written at any of them
+            openings[str(details[0])] += 1
+            writes = openings[str(details[0])] <= 2
         if (writes or event in ("os.rename", "os.remove", "os.rmdir")) and next(countdown) == 0:
             os.kill(os.getpid(), signal.SIGKILL)
 

@@ -61,6 +61,14 @@ def test_a_malformed_file_is_refused_with_its_line(tmp_path, content, message):
         read(tmp_path, content)
 
 
+def test_a_nan_spoils_only_its_own_record_of_an_array_and_a_last_comma_nothing(tmp_path):
+    (tmp_path / "a.json").write_text('[\n{"text": NaN},\n{"text": "b"},\n]')
+    bad, good = InputFiles([str(tmp_path / "a.json")])
+    assert (bad.where[-2:], good.where[-2:], good.fields()) == (":2", ":3", {"text": "b"})
+    with pytest.raises(ConvertError, match="NaN"):
+        bad.fields()
+
+
 def test_the_size_limit_is_on_a_record_and_not_on_an_array(tmp_path, monkeypatch):
     monkeypatch.setattr("datastream.convert.read.records.MAX_RECORD_BYTES", 40)
     assert len(read(tmp_path, json.dumps(RECORDS * 9))) == 27

@@ -165,7 +165,10 @@ def _conversation(where: str, messages: Iterator[Record]) -> Record:
 
 
 class _JsonValues:
-    """Reads JSON whose records are not one to a line: arrays, or objects printed over several lines."""
+    """Reads JSON whose records are not one to a line: arrays, or objects printed over several lines.
+
+    `json` finds where each record ends. ijson and msgspec would stop the whole file at one record's NaN.
+    """
 
     def __init__(self, file: TextIO, name: str, line: int, start: str) -> None:
         self._file, self._name, self._line, self._text, self._place = file, name, line, start, 0
