@@ -78,7 +78,9 @@ def test_torch_compile_takes_a_whole_scorer(kind):
     counter = CompileCounterWithBackend("eager")
     scorer = LogProbModel(new_model(kind, num_hidden_layers=1 if kind == "llama" else 2))
     counts = graphs_after_each_step(torch.compile(scorer, backend=counter, dynamic=True), counter)
-    assert 0 < counts[0] == counts[-1]
+    assert 0 < counts[1] == counts[-1]
+    # transformers' functions share one wrapper, so torch may trace the mask's a step late, to an empty graph.
+    assert [node.op for graph in counter.graphs[counts[0] :] for node in graph.graph.nodes if node.op != "output"] == []
     assert any("datastream.attend" in graph.code for graph in counter.graphs)
 
 
