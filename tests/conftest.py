@@ -29,7 +29,7 @@ def cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def _own_settings(tmp_path_factory):
-    """So that no test reads or makes the user's own token. Ranks keep the environment of the first test with any."""
+    """So that no test reads or makes the user's own token."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         yield

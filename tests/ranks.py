@@ -18,16 +18,17 @@ _CONTEXT.set_forkserver_preload(["datastream.train.run.loop", "peft", "transform
 def run_on_ranks(function, ranks, *arguments, backend="gloo"):
     """Return each rank's result of `function(*arguments)`. The function must be at the top level of a module."""
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, _CONTEXT) as pool:
-        futures = [
-            pool.submit(_run_rank, function, rank, ranks, Path(folder), arguments, backend) for rank in range(ranks)
-        ]
+        shared = (ranks, Path(folder), arguments, backend, dict(os.environ))
+        futures = [pool.submit(_run_rank, function, rank, *shared) for rank in range(ranks)]
         errors = [error for future in futures if (error := future.exception())]
         if errors:
             raise errors[0] if len(errors) == 1 else ExceptionGroup("several ranks failed", errors)
         return [torch.load(Path(folder) / f"{rank}.pt", weights_only=False) for rank in range(ranks)]
 
 
-def _run_rank(function, rank, ranks, folder, arguments, backend):
+def _run_rank(function, rank, ranks, folder, arguments, backend, environment):
+    os.environ.clear()  # it is that of the first test with any ranks
+    os.environ.update(environment)
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     os.environ.update({name: str(value) for name, value in (place | loopback).items()})

@@ -19,7 +19,7 @@ CHATS = ROOT / "examples" / "chats.jsonl"
 
 def test_only_what_this_program_pickled_is_unpickled():
     loading = re.compile(
-        r"(pickle|dill|torch|marshal)\.loads?\(|from (pickle|dill) |Unpickler|allow_pickle|FileSystemReader"
+        r"(pickle|dill|torch|marshal)\.loads?\(|from (pickle|dill) |Unpickler|allow_pickle(?!=False)|FileSystemReader"
     )
     files = [path for path in (ROOT / "datastream").rglob("*.py") if loading.search(path.read_text())]
     # A file system's client, copied after a fork, and a batch from a loader's own worker.

@@ -96,7 +96,7 @@ def test_a_trained_model_still_generates():
 
 def test_varlen_refuses_the_cpu_and_does_not_fall_back():
     with pytest.raises(ConfigError, match=r"needs CUDA with float16 or bfloat16, .* torch.bfloat16 on cpu"):
-        trainer_of(fresh().bfloat16(), backend="varlen")
+        trainer_of(fresh(), backend="varlen", precision=PrecisionConfig(autocast=True))
     with pytest.raises(ConfigError, match="needs CUDA"):
         LogProbModel(fresh(), "varlen")(DataStream([Sample([1, 2], 1)])[0])
 

@@ -43,7 +43,9 @@ def test_samples_that_share_are_trained_as_trees_on_data_and_context_ranks():
 def test_the_tokens_computed_are_those_that_the_model_saw(kind, settings, computed):
     trainer, seen = trainer_of(model := fresh(kind), **settings), []
     model.get_input_embeddings().register_forward_hook(lambda _, given, __: seen.append(given[0].numel()))
-    assert trainer.update(Role.ACTOR, FOREST)["tokens_computed"] == sum(seen) == computed
+    assert trainer.update(Role.ACTOR, FOREST)["tokens_computed"] == computed
+    # A model that cannot share computes a tree's paths again in the backward pass, to bound its memory.
+    assert sum(seen) == computed * (2 if kind == "bloom" else 1)
 
 
 def test_log_probs_and_values_come_back_in_order_from_a_tree():
