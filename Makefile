@@ -8,14 +8,18 @@ WORKERS ?= 2
 PARALLEL := --numprocesses $(WORKERS) --dist loadfile
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-gpu test-engine test-lowest test-install tools lint format schemas reference bench
+.PHONY: demo test test-slow test-gpu test-engine test-lowest test-install tools lint format schemas reference bench
 
 demo: $(INSTALLED)
 	rm -rf runs/demo
 	$(BIN)/datastream train examples/chats.jsonl --model $(DEMO_MODEL) --out runs/demo --epochs 3 --batch-size 4 --lr 1e-4
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m "not slow"
+
+# Kills, fuzzing, compilers, and every combination of features on several ranks.
+test-slow: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m slow
 
 # Random models against a plain loop, and then 30 steps beside TRL, with a report in runs/test-gpu.md.
 # It needs no network. Without a GPU it runs what a CPU can.

@@ -211,6 +211,7 @@ def until_killed(arguments, folder, changes):
     main(arguments)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_with_the_same_bits(train, tmp_path):
     new_model("gpt2", resid_pdrop=0.2).save_pretrained("noisy")
     options = ["--steps", "6", "--batch-size", "3", "--lr", "0.01", "--save-every", "2", "--publish-every", "3"]

@@ -106,6 +106,7 @@ def test_a_refusal_says_where_the_flags_of_convert_go(run):
     assert "there is no dataset" in run("train", "dta", "--model", "model", "--out", "run")[2]
 
 
+@pytest.mark.slow
 def test_under_torchrun_one_rank_converts():
     write_lines(Path("chats.jsonl"), CHATS)
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -57,6 +57,7 @@ def test_the_files_do_not_depend_on_the_workers(job, qwen, tmp_path):
     assert shares[-1] == 1
 
 
+@pytest.mark.slow
 def test_ray_writes_the_same_files(job, qwen, tmp_path):
     pytest.importorskip("ray.data")
     qwen.save_pretrained(tmp_path / "model")
@@ -134,6 +135,7 @@ def is_killed(work, step):
 
 
 @pytest.mark.parametrize("mode", ["create", "append", "overwrite"])
+@pytest.mark.slow
 def test_a_run_that_is_killed_at_any_step_continues_to_the_same_dataset(job, tmp_path, mode):
     write_lines(tmp_path / "chats.jsonl", RECORDS[:12])
 

@@ -11,6 +11,7 @@ from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from datastream import DatastreamError
 from datastream.convert import Converter
@@ -160,6 +161,7 @@ class Case:
         self.outcomes["equal to the tags but for white space"] += not text.strip()
 
 
+@pytest.mark.slow
 def test_every_template_is_exact_or_refuses_what_it_cannot_render(monkeypatch):
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: DATE))
     outcomes, faults = Counter(), []

@@ -17,6 +17,7 @@ def drive(*arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_kills_full_disks_and_rival_writers_lose_and_double_nothing():
     names = "appends two_writers queue queue_actions conversion image_conversion checkpoints select split score"
     output = drive("tools.soak", *names.split(), "--scale", "0.01")
@@ -24,6 +25,7 @@ def test_kills_full_disks_and_rival_writers_lose_and_double_nothing():
 
 
 @pytest.mark.parametrize(("scenario", "kind"), [(storage.downloads, "kills"), (storage.outages, "outages")])
+@pytest.mark.slow
 def test_a_killed_download_or_storage_server_leaves_nothing_partial(s3, tmp_path, scenario, kind):
     scenario(jobs.Faults(tmp_path, kind, count=1, seed=0), s3)  # the checks are its own
 
@@ -32,10 +34,12 @@ def test_failed_requests_to_a_real_server_lose_and_double_nothing(s3, tmp_path):
     requests.failed_requests(jobs.Faults(tmp_path, "runs of failed requests", count=4, seed=0), s3)
 
 
+@pytest.mark.slow
 def test_threads_and_forks_read_the_steps_of_a_plain_loop():
     assert drive("tools.soak", "threads", "--scale", "0.1").endswith("Clean after 8 forks\n")
 
 
+@pytest.mark.slow
 def test_each_parser_accepts_or_refuses_mutated_input_within_the_caps():
     output = drive("tools.fuzz", "--scale", "0.015")
     assert re.findall(r"^(\w+): \d+ accepted, \d+ refused", output, re.MULTILINE) == list(TARGETS)

@@ -254,9 +254,11 @@ def check_every_interleaving(writer, names, server):
 @pytest.mark.parametrize(
     "names", [("append", "append"), ("create", "create"), ("append a channel", "overwrite")], ids=" and ".join
 )
+@pytest.mark.slow
 def test_no_interleaving_loses_an_acknowledged_write(writer, names):
     check_every_interleaving(writer, names, in_memory)
 
 
+@pytest.mark.slow
 def test_no_interleaving_loses_an_acknowledged_append_on_a_real_server(writer, s3):
     check_every_interleaving(writer, ("append", "append"), OnS3(s3.filesystem()))

@@ -125,6 +125,7 @@ def on_ranks():
     return results, few, [kto_step(wrapped, layout, size, parallel=parallel) for layout, size, parallel in ways]
 
 
+@pytest.mark.slow
 def test_each_loss_equals_a_plain_loop_on_two_data_ranks_and_on_two_context_ranks():
     model = new_model("llama", "eager")
     for results, few, of_kto in run_on_ranks(on_ranks, 2):

@@ -43,6 +43,7 @@ def graphs_after_each_step(scorer, counter, layouts=("packed", "tree", "padded",
     return counts
 
 
+@pytest.mark.slow
 def test_inductor_compiles_a_hybrids_layers_and_head_once_for_packed_rows_and_trees():
     scorer, counter = LogProbModel(new_model("lfm2")), CompileCounterWithBackend("inductor")
     scorer.compile(backend=counter)
@@ -114,6 +115,7 @@ def on_ranks():
     return own_loop(scorer, test_as_sampled.step(parallel=Parallel.from_world(2))), counter.frame_count
 
 
+@pytest.mark.slow
 def test_compiled_layers_replay_a_routing_under_fsdp_and_context_ranks():
     for actual, graphs in run_on_ranks(on_ranks, 2):
         assert_close(actual, test_as_sampled.expected("mixtral"))

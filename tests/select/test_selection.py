@@ -216,6 +216,7 @@ def test_an_amount_that_cannot_be_drawn_is_refused(tmp_path, amount):
 
 
 @pytest.mark.parametrize(("appends", "same_ids"), [(20, False), (1500, True)])
+@pytest.mark.slow
 def test_select_compacts_a_dataset_of_many_appends(tmp_path, appends, same_ids):
     # The files that so many appends leave, but written at once, which takes seconds instead of minutes.
     parts = [[Sample([n, k], 1, group_id="q" if same_ids else f"q{n}") for k in range(2)] for n in range(appends)]

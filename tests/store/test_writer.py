@@ -97,6 +97,7 @@ write_dataset(path, [Sample([7, i], 1, advantages=[i]) for i in range(4)], mode=
 
 
 @pytest.mark.parametrize("mode", ["create", "append", "overwrite"])
+@pytest.mark.slow
 def test_a_write_killed_at_any_point_leaves_the_old_or_the_new_dataset_and_blocks_nobody(tmp_path, mode):
     old = None if mode == "create" else OLD
     new = OLD + NEW if mode == "append" else NEW

@@ -117,6 +117,7 @@ def weights_after_taking_turns():
     return [adapter_weights(trainer, ref) for ref in (MATH, CODE)]
 
 
+@pytest.mark.slow
 def test_adapters_take_turns_on_two_ranks_as_on_one():
     for weights in run_on_ranks(weights_after_taking_turns, 2):
         torch.testing.assert_close(weights, weights_after_taking_turns(), rtol=1e-3, atol=1e-4)

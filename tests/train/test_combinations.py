@@ -193,6 +193,7 @@ def plain_gradient(adapter, reference):
     return gradient(plain_step_loss(model, scored, loss_of(reference)), trained)
 
 
+@pytest.mark.slow
 def test_each_combination_has_the_plain_gradient_or_is_refused_before_its_first_step(folder, on_two_ranks):
     critic_alone = one_step(Setup("ddp", "float32", False, None, True, False), None)[1]
     for results, setup in itertools.product(on_two_ranks, SETUPS):

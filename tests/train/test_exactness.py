@@ -184,6 +184,7 @@ def test_every_loss_has_the_gradient_of_a_plain_loop():
 
 
 @on_many_ranks
+@pytest.mark.slow
 def test_every_loss_has_the_gradient_of_a_plain_loop_on_every_rank(results, topology):
     for rank in results[topology]:
         for (kind, loss, *_), result in zip(CASES, rank["every_loss"], strict=True):

@@ -2,12 +2,15 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from datastream import open_dataset
 from tests.conftest import ROOT
 
 STEPS = 30
 
 
+@pytest.mark.slow
 def test_an_agents_reward_rises_though_the_recorder_the_queue_and_the_trainer_are_each_killed(tmp_path):
     out = tmp_path / "out"
     command = [sys.executable, ROOT / "examples" / "online_rl" / "with_faults.py", out, "--steps", str(STEPS)]

@@ -62,6 +62,7 @@ def test_gsm8k_goes_from_two_producers_to_two_ranks_and_loses_only_its_constant_
 
 
 @pytest.mark.parametrize("victim", ["server", "producer"])
+@pytest.mark.slow
 def test_kill_9_during_puts_loses_and_doubles_nothing(tmp_path, victim):
     rng, acknowledged, served = random.Random(0), defaultdict(int), []
     with ExitStack() as stack:

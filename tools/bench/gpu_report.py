@@ -183,7 +183,7 @@ class Contest:
             "output_dir": str(self._scratch),
             "use_cpu": self.device.type == "cpu",
             "bf16": self.in_bfloat16,
-            "activation_checkpointing": False,
+            "gradient_checkpointing": False,  # the name that every supported transformers knows
             "per_device_train_batch_size": BATCH_SIZE,
             "max_steps": len(steps),
             "learning_rate": self.workload.lr,
