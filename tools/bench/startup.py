@@ -1,9 +1,12 @@
 """The time of a new Python process, beside one that imports pyarrow."""
 
+import compileall
 import statistics
 import subprocess
 import sys
 import time
+
+import datastream
 
 COMMANDS = {
     "import pyarrow": ["-c", "import pyarrow"],
@@ -20,6 +23,7 @@ def seconds_to_run(arguments):
 
 
 def run(scratch, scale, rounds):
+    compileall.compile_dir(datastream.__path__[0], quiet=1)  # as pip has done for pyarrow
     times = zip(*([*map(seconds_to_run, COMMANDS.values())] for _ in range(3 * rounds)), strict=True)
     medians = dict(zip(COMMANDS, map(statistics.median, times), strict=True))
     for name, seconds in medians.items():
