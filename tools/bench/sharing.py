@@ -102,19 +102,18 @@ def speed(scorer, name, data, groups, rounds):
     return name, f"{gain:.2f} times as fast", f"{gain / limit:.0%} of the limit of {limit:.2f}"
 
 
-def speed_of_wide(scorer, rounds):
-    """Packed, the step is 250 micro-batches of the same shape, so only some are timed."""
-    device = checked_device(None)
+def sampled_speed(scorer, name, samples, timed_batches):
+    """Packed, one step is so many micro-batches that only some, evenly spread, are timed and scaled by their tokens."""
+    options = {"device": checked_device(None)}
     tree, packed = (
-        DataStream(wide(), 500, layout=name, device=device).steps(MAX_TOKENS) for name in ("tree", "packed")
+        DataStream(samples, len(samples), layout=layout, **options).steps(MAX_TOKENS) for layout in ("tree", "packed")
     )
-    batches, seconds = packed[0], np.zeros(2)
-    limit = batches.totals.tokens / nodes_of(tree[0])
-    for number in range(rounds):
-        seconds += timed_step(scorer, tree, 0)[0], timed_step(scorer, [[batches[number]]], 0)[0] * len(batches)
-    gain = seconds[1] / seconds[0]
-    name = "500 answers of 2 tokens behind 1,000"
-    return name, f"{gain:.0f} times as fast", f"{gain / limit:.0%} of the limit of {limit:.0f}"
+    batches = packed[0]
+    some = [batches[int((number + 0.5) * len(batches) / timed_batches)] for number in range(timed_batches)]
+    before, own, after = (timed_step(scorer, steps, 0)[0] for steps in ([some[::2]], tree, [some[1::2]]))
+    gain = (before + after) / own * batches.totals.tokens / sum(sum(batch.lengths) for batch in some)
+    limit = batches.totals.tokens / nodes_of(DataStream(samples, len(samples), layout="tree"))
+    return name, f"{gain:.2f} times as fast", f"{gain / limit:.0%} of the limit of {limit:.2f}"
 
 
 def peak_bytes():
@@ -222,25 +221,15 @@ def speed_with_masks(scorer, data, rounds):
 
 def run(scratch, scale, rounds):
     plain, four_shot = solutions(scratch / "plain", 0), solutions(scratch / "shots", 4)
-    pairs = converted(
-        corpus.path_of("chat/dpo_en_demo.json"),
-        scratch / "pairs",
-        preference="both",
-        max_length=MAX_TOKENS,
-        overlong="drop",
-    )
 
     def figures():
         yield from (balance("GSM8K solutions", plain), balance("the same, 4-shot", four_shot), planning(four_shot))
         yield from (making(8), making(80), *memory())
         scorer = LogProbModel(load_model(gsm8k.MODEL).to(checked_device(None)))
         timed_step(scorer, DataStream(unrelated(8), 8, layout="tree", device=checked_device(None)).steps(), 0)
-        yield speed(scorer, "GSM8K solutions, 2 groups of 4", plain, 2, rounds)
-        yield speed(scorer, "the same, 4-shot", four_shot, 2, rounds)
-        yield speed(scorer, "DPO pairs, 4 in a step", pairs, 4, rounds)
-        yield speed(scorer, "samples that share nothing", unrelated(8 * rounds), 8, rounds)
+        yield speed(scorer, "GSM8K solutions, 4-shot, 2 groups of 4", four_shot, 2, rounds)
+        yield sampled_speed(scorer, "500 answers of 2 tokens behind 1,000", wide(), 2)
+        yield sampled_speed(scorer, "an agent, 8 rollouts of 12 turns", agent(1, max(round(8 * scale), 1)), 6)
         yield speed_with_masks(scorer, plain, rounds)
-        yield speed_of_wide(scorer, rounds)
-        yield speed(scorer, "an agent, 8 rollouts of 12 turns", agent(1, max(round(8 * scale), 1)), 1, 1)
 
     return (dict(zip(("workload", "result", "detail"), row, strict=True)) for row in figures())
