@@ -66,7 +66,7 @@ def counted(config):
 
 
 def compiled_kernels(config):
-    """Compile a layer of the real width and the head on the CPU, and take six steps of 120 to 720 tokens.
+    """Compile a layer with the real attention heads, and the head, on the CPU, and take six steps of 120 to 720 tokens.
 
     The tokens times the heads cross 4,096 on the way, where Inductor would choose other sums.
 
@@ -74,6 +74,7 @@ def compiled_kernels(config):
     """
     config = copy.deepcopy(config)
     config.num_hidden_layers, config.layer_types, config.vocab_size = 1, config.layer_types[:1], 4000
+    config.hidden_size, config.intermediate_size = 64, 192  # many CPUs multiply in bfloat16 very slowly
     scorer, kernels, last = LogProbModel(Qwen3ForCausalLM(config).float()), [], 0
 
     def count(nodes):
