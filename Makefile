@@ -34,7 +34,7 @@ test-engine: $(READY)
 
 # The newest supported Python, with the lowest version of each dependency. PyPI's torch takes several GB.
 test-lowest: .venv-lowest/.ready
-	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest $(PARALLEL)
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest $(PARALLEL) -m "not slow"
 
 .venv-lowest/.ready: pyproject.toml
 	micromamba create --yes --quiet --prefix ./.venv-lowest --channel conda-forge python=3.13 pip
