@@ -19,6 +19,7 @@ from datastream import wire
 from datastream.engine.protocol import Opening, Outcome, Summary
 from datastream.errors import ConfigError, DatastreamError, EngineError
 from datastream.sample.records import Status, checked_int, checked_json, checked_reward, checked_status, checked_text
+from datastream.store.beside import run_into
 from datastream.wire import access
 
 _RETRY_AFTER = 0.1  # seconds
@@ -184,14 +185,7 @@ class Episode:
 def _in_thread(work: Callable[[], Any]) -> Future[Any]:
     """Not in asyncio's few shared threads, which episodes that wait for a full queue would use up."""
     result: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=run_into, args=(result, work), daemon=True).start()
     return result
 
 
