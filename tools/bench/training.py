@@ -103,14 +103,14 @@ def run(scratch, scale, rounds):
     yield from compared(contenders, data, batch_size, rounds)
 
 
-def compared(contenders, data, batch_size, rounds, tolerance=1e-3):
+def compared(contenders, data, batch_size, rounds):
     """Time the steps in turn, and check that all have the loss and the gradient norm of datastream's."""
     times = {name: [] for name in contenders}
     for number in range(rounds + 1):  # each round has other chats, and the first only warms up
         results = {name: timed(step, number) for name, step in contenders.items()}
         for name, (seconds, result) in results.items():
             pairs = zip(result, results["datastream"][1], strict=True)
-            assert all(math.isclose(*pair, rel_tol=tolerance) for pair in pairs), results
+            assert all(math.isclose(*pair, rel_tol=1e-3) for pair in pairs), results
             times[name] += [seconds] * (number > 0)
     tokens = sum(batch.totals.tokens for batch in DataStream(data, batch_size)[1 : rounds + 1])
     own = times.pop("datastream")
