@@ -102,37 +102,47 @@ class DatasetDestination:
             raise ConfigError(f"the group {opening.group_id!r:.80} has the size {members[0].opening.group_size}.")
 
     async def deliver(self, ending: Ending, samples: Samples) -> None:
-        opening = ending.opening
-        if opening.group_id is None:
-            self._whole.append([ending])
-        else:
-            members = self._gathering.setdefault(opening.group_id, [])
-            members.append(ending)
-            if len(members) != opening.group_size:
-                return
-            self._whole.append(self._gathering.pop(opening.group_id))
-        await asyncio.shield(self._write_whole_groups())
+        if self._gather(ending):
+            await asyncio.shield(self._write_in_turn())
 
     async def close(self) -> None:
         """Write the groups that are not whole too, apart from those that an open episode may still complete."""
-        unfinished = await self._state.open_groups()
-        self._whole += [members for group, members in self._gathering.items() if group not in unfinished]
-        await self._write_whole_groups()
+        async with self._writing:
+            # A stop can come between an episode's end and its delivery, so only the state knows all members.
+            self._gathering, self._whole = {}, []
+            for ending in await self._state.undelivered():
+                self._gather(ending)
+            unfinished = await self._state.open_groups()
+            self._whole += [members for group, members in self._gathering.items() if group not in unfinished]
+            await self._write_whole_groups()
+
+    def _gather(self, ending: Ending) -> bool:
+        """Add an episode to its group, and return whether that is now whole."""
+        group, size = ending.opening.group_id, ending.opening.group_size
+        members = self._gathering.setdefault(group, [])
+        members.append(ending)
+        is_whole = group is None or len(members) == size
+        if is_whole:
+            self._whole.append(self._gathering.pop(group))
+        return is_whole
+
+    async def _write_in_turn(self) -> None:
+        async with self._writing:
+            await self._write_whole_groups()
 
     async def _write_whole_groups(self) -> None:
-        async with self._writing:
-            while self._whole and not self._state.failure.done():
-                episodes = self._take_next_write()
-                await self._state.set_note("dataset_length", self._length)
-                parts = await asyncio.gather(*map(self._state.samples, episodes))
-                try:
-                    self._length += await asyncio.to_thread(self._append, parts)
-                except (DatastreamError, OSError) as error:
-                    self._state.fail(f"cannot add to {self._folder}: {error} The episodes are kept for the next start.")
-                else:
-                    await self._state.mark_delivered(episodes)
-            if self._state.failure.done():
-                raise StorageError(str(self._state.failure.exception()))
+        while self._whole and not self._state.failure.done():
+            episodes = self._take_next_write()
+            await self._state.set_note("dataset_length", self._length)
+            parts = await asyncio.gather(*map(self._state.samples, episodes))
+            try:
+                self._length += await asyncio.to_thread(self._append, parts)
+            except (DatastreamError, OSError) as error:
+                self._state.fail(f"cannot add to {self._folder}: {error} The episodes are kept for the next start.")
+            else:
+                await self._state.mark_delivered(episodes)
+        if self._state.failure.done():
+            raise StorageError(str(self._state.failure.exception()))
 
     def _take_next_write(self) -> list[str]:
         """Stop before a group whose id an earlier one has, since one write would join them."""

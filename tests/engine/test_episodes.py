@@ -257,6 +257,22 @@ def test_a_datasets_groups_stay_whole_and_apart_over_restarts(servers, spy, chat
     assert (len(dataset), dataset.origin.tokenizer) == (8, str(chat_model))
 
 
+def test_a_stop_between_an_episodes_end_and_its_delivery_does_not_split_its_group(servers, spy, tmp_path, monkeypatch):
+    async def never_delivered(*_):
+        await asyncio.Event().wait()
+
+    server = servers.recorder(spy.url, out=tmp_path / "data")
+    recorder = Recorder(server.url, reconnect=0)
+    play(recorder, 1, group_id="a", group_size=2)
+    monkeypatch.setattr(destinations.DatasetDestination, "deliver", never_delivered)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(play, recorder, 0, group_id="a", group_size=2)
+        wait_until(lambda: len(spy.chats) == 2 and not recorder.status()["open_episodes"])
+        server.stop()
+    samples = group_advantages(open_dataset(tmp_path / "data"), normalize=False)
+    assert {sample.reward: sample.advantages[0] for sample in samples} == {1: 0.5, 0: -0.5}
+
+
 @pytest.mark.parametrize("is_written", [False, True])
 def test_an_episode_is_in_the_dataset_once_whenever_its_write_is_cut_short(
     servers, spy, tmp_path, monkeypatch, is_written
