@@ -93,6 +93,10 @@ def attribute(
     run = ReversibleRun(network, frozen, config, ranks, eps_root)
     with ranks.together():
         run.check_twice_differentiable(next(step[0] for step in query_steps if not step.skip))
+    first = next((step for step in steps if not step.skip), None) if objective.kind == "own" else None
+    if first is not None:
+        with ranks.together():
+            run.check_loss_has_its_derivative(first)
 
     totals = _ScoreSums(data, per_token)
     plan = list(visits(len(steps) + 1, checkpoints))

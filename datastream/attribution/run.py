@@ -24,6 +24,7 @@ from datastream.train.modules.network import Network
 from datastream.train.ranks import Ranks
 
 _QUERY_LOSS = Objective.of(LossConfig(name="cross_entropy", reduction="sum"))
+_NUDGE = 1e-4  # of the scores: enough for a loss that rounds to float32
 
 
 class ReversibleRun:
@@ -126,6 +127,36 @@ class ReversibleRun:
             f"the model cannot be differentiated twice: {cause}. Load it with attn_implementation='sdpa' or 'eager', "
             "and without fused kernels."
         )
+
+    def check_loss_has_its_derivative(self, step: Step) -> None:
+        """A loss that detaches something has a gradient which is not the slope of its value. Try it, and compare."""
+        batch, scores = next(self._runner.score(step))
+        generator = torch.Generator().manual_seed(0)
+
+        def noise(like: Tensor) -> Tensor:
+            return torch.rand(like.shape, generator=generator, dtype=torch.float64).to(like.device)
+
+        # Away from the model's own scores, where a loss may have a corner.
+        starts = {
+            name: values.double() * (1 + noise(values) / 100)
+            for name, values in scores._asdict().items()
+            if values is not None and values.is_floating_point()
+        }
+        directions = {name: start * noise(start) for name, start in starts.items()}
+
+        def losses(distance: Tensor) -> Tensor:
+            moved = {name: start + distance * directions[name] for name, start in starts.items()}
+            return self._runner.objective.terms(scores._replace(**moved), batch)["loss"]
+
+        zero = torch.zeros((), dtype=torch.float64, device=batch.device)
+        with torch.no_grad():
+            measured = (losses(zero + _NUDGE) - losses(zero - _NUDGE)) / (2 * _NUDGE)
+        (claimed,) = _derivatives([losses(zero.requires_grad_()).sum()], [zero])
+        if abs(claimed - measured.sum()) > 0.02 * measured.abs().sum():
+            raise ConfigError(
+                f"the gradient of {self._runner.objective.name} is not the slope of its value, so the scores would not "
+                "be true derivatives. Let it detach nothing."
+            )
 
     def _lr(self, state: RunState) -> float:
         return self._config.optimizer.lr_at(state.updates, self._config.steps)

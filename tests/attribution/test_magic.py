@@ -209,6 +209,28 @@ def test_what_cannot_be_attributed_is_refused_before_any_step(options, cause):
         attributed(progress=pytest.fail, **options)
 
 
+def squared(log_probs, batch):
+    return log_probs.float().square(), {"largest": log_probs.detach().abs()}
+
+
+def half_detached(log_probs, batch):
+    return log_probs * log_probs.detach()
+
+
+def surrogate(log_probs, batch):
+    return -(log_probs - log_probs.detach()).exp()
+
+
+def test_an_own_loss_is_refused_only_if_it_detaches_what_shapes_its_gradient():
+    def settings(loss):
+        return plain.config(loss=LossConfig(name=f"{__name__}:{loss.__name__}"))
+
+    assert np.abs(attributed(settings(squared)).scores).max() > 0
+    for loss in (half_detached, surrogate):
+        with pytest.raises(ConfigError, match="not the slope of its value"):
+            attributed(settings(loss), progress=pytest.fail)
+
+
 def test_half_precision_weights_are_refused():
     with pytest.raises(ConfigError, match="Load it in float32"):
         attributed(model=new_model().bfloat16())
