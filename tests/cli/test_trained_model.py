@@ -97,11 +97,14 @@ def test_a_dataset_that_has_only_its_templates_hash_gets_the_template_or_is_refu
         assert with_template_of(unknown, base, allow_changes=True) is base
 
 
-def test_a_template_that_ends_an_answer_with_plain_text_gets_a_warning(run, base):
+def test_a_template_that_ends_an_answer_with_plain_text_is_refused(run, base):
     Path("chat.jinja").write_text(TEMPLATE.replace("<|end|>", " END"))
     assert_ok(run("convert", "chats.jsonl", "--tokenizer", "base", "--chat-template", "chat.jinja", "--out", "other"))
-    with pytest.warns(DatastreamWarning, match="will not stop by itself"):
-        with_template_of(open_dataset("other"), base)
+    status, _, error = run("train", "other", "--model", "base", "--out", "run")
+    assert (status, "would not stop by itself" in " ".join(error.split())) == (1, True)
+    assert not Path("run").exists()
+    with pytest.warns(DatastreamWarning, match="would not stop by itself"):
+        with_template_of(open_dataset("other"), base, allow_changes=True)
 
 
 def test_a_real_template_stops_where_its_answers_end():

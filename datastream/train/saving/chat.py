@@ -16,7 +16,7 @@ from datastream.train.saving.changes import SWITCH
 _QUESTION = {"role": "user", "content": "Why?"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "look_up", "arguments": {"city": "Oslo"}}}
 _ANSWERS = ({"role": "assistant", "content": "So."}, {"role": "assistant", "content": "", "tool_calls": [_CALL]})
-_STOPS: WeakKeyDictionary[Any, tuple[Any, list[int]]] = WeakKeyDictionary()  # weights may be published at every step
+_ENDS: WeakKeyDictionary[Any, tuple[Any, list[int]]] = WeakKeyDictionary()  # weights may be published at every step
 
 
 def with_template_of(data: SampleSequence | None, tokenizer: Any, allow_changes: bool = False) -> Any:
@@ -33,9 +33,7 @@ def with_template_of(data: SampleSequence | None, tokenizer: Any, allow_changes:
                 f"the data was converted with another chat template than that of {tokenizer.name_or_path}, and does "
                 "not record it, so the saved model would not chat as it was trained."
             )
-            if not allow_changes:
-                raise ConfigError(f"{problem} Convert the data again, or {SWITCH}.")
-            _warn(problem)
+            _object(problem, "Convert the data again", allow_changes)
             return tokenizer
     marks = {"bos_token": origin.bos_token, "eos_token": origin.eos_token}  # a template may print them
     marks = {name: text for name, text in marks.items() if text and text != getattr(tokenizer, name)}
@@ -46,11 +44,12 @@ def with_template_of(data: SampleSequence | None, tokenizer: Any, allow_changes:
         for name, text in marks.items():
             setattr(tokenizer, name, text)
         _set_defaults(tokenizer, variables)
-    if not stop_tokens(tokenizer):
-        _warn(
+    if not is_own and _last_tokens(tokenizer) and not stop_tokens(tokenizer):
+        problem = (
             "the data's chat template ends an answer with plain text and not with a special token, so the trained "
-            "model will not stop by itself. Let the template end each answer with {{ eos_token }}."
+            "model would not stop by itself."
         )
+        _object(problem, "Convert the data with a template that ends each answer with {{ eos_token }}", allow_changes)
     return tokenizer
 
 
@@ -82,8 +81,13 @@ def _looked_up(origin: Origin) -> Origin:
 
 def stop_tokens(tokenizer: Any) -> list[int]:
     """Return the control tokens with which a converted answer, or a converted call of a tool, ends."""
+    special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+    return [token for token in _last_tokens(tokenizer) if token in special]
+
+
+def _last_tokens(tokenizer: Any) -> list[int]:
     settings = (copy.copy(tokenizer.chat_template), tokenizer.eos_token)
-    if tokenizer not in _STOPS or _STOPS[tokenizer][0] != settings:
+    if tokenizer not in _ENDS or _ENDS[tokenizer][0] != settings:
         ends = []
         with suppress(ConfigError):  # it has no template, or none that conversion could have used
             converter = Converter(tokenizer)
@@ -92,10 +96,11 @@ def stop_tokens(tokenizer: Any) -> list[int]:
                     (sample,) = converter.samples({"messages": [_QUESTION, answer]})
                     assert sample.loss_mask is not None
                     ends.append(int(sample.tokens[-sample.response_length :][sample.loss_mask == 1][-1]))
-        special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
-        _STOPS[tokenizer] = settings, [token for token in dict.fromkeys(ends) if token in special]
-    return _STOPS[tokenizer][1]
+        _ENDS[tokenizer] = settings, list(dict.fromkeys(ends))
+    return _ENDS[tokenizer][1]
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, DatastreamWarning, stacklevel=3)
+def _object(problem: str, fix: str, allow_changes: bool) -> None:
+    if not allow_changes:
+        raise ConfigError(f"{problem} {fix}, or {SWITCH}.")
+    warnings.warn(problem, DatastreamWarning, stacklevel=3)
