@@ -217,7 +217,9 @@ def _masks_of(item: Any) -> Ragged | None:
 def _version_labels(item: Any) -> Iterator[Any]:
     """Each call to the engine has one label or, in a recent miles, spans of tokens with a label each."""
     calls = field(item, "weight_versions")
-    return _flattened(getattr(call, "spans", call) for call in (() if calls is None else calls))
+    for call in () if calls is None else calls:
+        spans = field(call, "spans")
+        yield from _flattened([call if spans is None else spans])
 
 
 def _sample(item: Any, channels: Iterable[Channel]) -> Sample:

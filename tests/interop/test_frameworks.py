@@ -72,7 +72,9 @@ def test_miles_may_give_the_weight_versions_of_each_call_as_spans():
     objects = [SimpleNamespace(spans=[SimpleNamespace(**span) for span in call]) for call in calls]
     data = {"tokens": [[1, 2, 3, 4]], "response_lengths": [3], "weight_versions": [calls]}
     own = [SimpleNamespace(tokens=[1, 2, 3, 4], response_length=3, weight_versions=objects)]
-    assert [from_miles(form)[0].weight_versions for form in (data, own)] == [[3, 4, 6]] * 2
+    prefill = [{"version": "2", "abs_start": 0, "abs_end": 1}]
+    newer = data | {"weight_versions": [[{"spans": call, "prefill_spans": prefill} for call in calls]]}
+    assert [from_miles(form)[0].weight_versions for form in (data, own, newer)] == [[3, 4, 6]] * 3
 
 
 @pytest.mark.parametrize(("export", "load"), [(to_miles, from_miles), (to_slime, from_slime)])
