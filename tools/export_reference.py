@@ -1,4 +1,4 @@
-"""Write docs/reference.md from the `__all__` of each module that has one: python -m tools.export_reference.
+"""Write docs/reference.md from each `__all__` and `__init__.pyi`: python -m tools.export_reference.
 
 It reads the source and imports nothing. So it needs no optional package, and finds the docstrings of constants too.
 """
@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+SOURCE = ROOT / "datastream"
 PAGE = ROOT / "docs" / "reference.md"
 INTRODUCTION = "# Reference\n\n`make reference` writes this page from the docstrings. `help(name)` shows all of one."
 
@@ -17,7 +18,7 @@ INTRODUCTION = "# Reference\n\n`make reference` writes this page from the docstr
 @cache
 def modules():
     """Return the syntax tree of each module by its name, with the package itself first."""
-    paths = (ROOT / "datastream").rglob("*.py")
+    paths = [*SOURCE.rglob("*.py"), *SOURCE.rglob("*.pyi")]  # a stub takes its module's place
     by_name = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in paths}
     return {name: ast.parse(by_name[name].read_bytes()) for name in sorted(by_name)}
 
@@ -31,17 +32,15 @@ def assigned_name(statement):
 
 def public_names(module):
     values = {assigned_name(statement): statement.value for statement in module.body if assigned_name(statement)}
-    match values.get("__all__"):
-        case None:
-            return []
-        case ast.Call(args=[ast.Name(table)]):  # `list(_MODULES)`, in a package that loads its names on first use
-            return list(ast.literal_eval(values[table]))
-        case listed:
-            return ast.literal_eval(listed)
+    if "__all__" in values:
+        return ast.literal_eval(values["__all__"])
+    in_stub = (statement for statement in module.body if isinstance(statement, ast.ImportFrom) and statement.level)
+    return sorted(alias.name for statement in in_stub for alias in statement.names)
 
 
-def docstring(module, name):
+def docstring(title, name):
     """Return the docstring of a name that a module defines or imports, or None if it has none."""
+    module = modules()[title]
     for statement, following in reversed(list(pairwise([*module.body, None]))):  # overloads come before their function
         if isinstance(statement, ast.FunctionDef | ast.ClassDef) and statement.name == name:
             return ast.get_docstring(statement)
@@ -50,7 +49,7 @@ def docstring(module, name):
     for node in ast.walk(module):
         for alias in node.names if isinstance(node, ast.ImportFrom) else ():
             if (alias.asname or alias.name) == name:
-                return docstring(modules()[node.module], alias.name)
+                return docstring(f"{title}.{node.module}" if node.level else node.module, alias.name)
     return None
 
 
@@ -60,7 +59,7 @@ def first_sentence(text):
 
 
 def entry(title, name):
-    text = docstring(modules()[title], name)
+    text = docstring(title, name)
     if not text:
         raise ValueError(f"{title}.{name} is public, but has no docstring.")
     return f"- `{name}`: {first_sentence(text)}"

@@ -1,24 +1,8 @@
-"""Samples as bytes, and a durable queue between rollout workers and trainer ranks. docs/online-rl.md is the guide."""
+"""Samples as bytes, and a durable queue between rollout workers and trainer ranks. docs/online-rl.md is the guide.
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+Each name in __init__.pyi loads its module on first use, so that a worker does not import the server.
+"""
 
-from datastream.wire.client import Client
-from datastream.wire.codec import decode, encode
-from datastream.wire.protocol import RunEndedError
-from datastream.wire.queue_step import QueueStep
+import lazy_loader
 
-__all__ = ["AsyncClient", "Client", "QueueStep", "RunEndedError", "Server", "decode", "encode"]
-
-# These would take a third of the time in which a plain worker starts.
-_LOADED_ON_USE = {"AsyncClient": "async_client", "Server": "server"}
-
-if TYPE_CHECKING:
-    from datastream.wire.async_client import AsyncClient
-    from datastream.wire.server import Server
-else:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _LOADED_ON_USE:
-            raise AttributeError(f"module 'datastream.wire' has no attribute {name!r}")
-        return getattr(import_module(f"datastream.wire.{_LOADED_ON_USE[name]}"), name)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -11,7 +11,7 @@ import datastream
 COMMANDS = {
     "import pyarrow": ["-c", "import pyarrow"],
     "import datastream": ["-c", "import datastream"],
-    "from datastream import Sample, wire": ["-c", "from datastream import Sample, wire"],
+    "from datastream.wire import Client": ["-c", "from datastream.wire import Client"],
     "datastream --help": ["-m", "datastream", "--help"],
 }
 

@@ -1,0 +1,10 @@
+from .config import CheckpointingConfig as CheckpointingConfig
+from .config import CriticConfig as CriticConfig
+from .config import LoraConfig as LoraConfig
+from .config import LossConfig as LossConfig
+from .config import OptimizerConfig as OptimizerConfig
+from .config import PrecisionConfig as PrecisionConfig
+from .config import TrainConfig as TrainConfig
+from .saving.weights import latest_weights as latest_weights
+from .trainer import Role as Role
+from .trainer import Trainer as Trainer
