@@ -17,11 +17,14 @@ use_peers()
 class Peer:
     """`reader` opens the data, and returns a function from a step's indices to its arrays."""
 
-    def batches(self, steps, layout):
-        return map(as_tensors, map(self.reader(layout), steps))
+    def batches(self, steps, read):
+        return map(as_tensors, map(read, steps))
 
-    def epoch(self, steps, layout):
-        return self.batches(steps, layout)
+    def epochs(self, steps, layout):
+        """Open the data once, and yield one epoch after another."""
+        read = self.reader(layout)
+        while True:
+            yield self.batches(steps, read)
 
     def through_workers(self, steps, layout, handover, **options):
         return DataLoader(_Steps(self, steps, layout), batch_size=None, collate_fn=handover, **options)
@@ -73,10 +76,10 @@ class Grain(Peer):
         source = grain.sources.ArrayRecordDataSource(self.path, reader_options={"index_storage_option": "in_memory"})
         return lambda step: collate_records([source[index] for index in step], layout)
 
-    def batches(self, steps, layout):
+    def batches(self, steps, read):
         import grain
 
-        batches = grain.MapDataset.source(steps).map(self.reader(layout)).map(as_tensors)
+        batches = grain.MapDataset.source(steps).map(read).map(as_tensors)
         return batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
 
 
@@ -103,9 +106,15 @@ class Litdata(Peer):
         dataset = self._open()
         return lambda step: collate_records([dataset[index] for index in step], layout)
 
-    def epoch(self, steps, layout):
-        records = (record for record in self._open(shuffle=True))
-        return (as_tensors(collate_records(list(itertools.islice(records, len(step))), layout)) for step in steps)
+    def epochs(self, steps, layout):
+        def epoch():
+            records = (record for record in dataset)
+            while step := list(itertools.islice(records, len(steps[0]))):
+                yield as_tensors(collate_records(step, layout))
+
+        dataset = self._open(shuffle=True)
+        while True:
+            yield epoch()
 
     def through_workers(self, steps, layout, handover, **options):
         def collate_fn(records):

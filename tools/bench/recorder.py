@@ -1,7 +1,9 @@
 """`datastream record` before an engine that answers at once. A turn adds 300 tokens of prompt and 200 of answer."""
 
 import asyncio
+import base64
 import functools
+import io
 import multiprocessing
 import os
 import socket
@@ -23,31 +25,42 @@ from datastream.wire import access
 
 SYSTEM, ASKED, ANSWERED = 1000, 300, 200
 TEXT = "word"  # for each token
+ROUTING = {"num_hidden_layers": 48, "num_experts_per_tok": 8, "num_experts": 128}  # as in Qwen3-30B-A3B
+PLAIN, FORKED, ROUTED = KINDS = ("no fork", "each a fork", "no fork, with routing")
 
 
 @functools.cache
-def response_of(turn, is_forked, has_ids):
+def response_of(turn, kind, has_ids):
     """A forked conversation has only the second half of each earlier answer, as if its reasoning was dropped."""
     rng = np.random.default_rng(0)
     prompt = rng.integers(150_000, size=SYSTEM).tolist()
     for _ in range(turn + 1):
         asked, answer = (rng.integers(150_000, size=size).tolist() for size in (ASKED, ANSWERED))
         last = prompt + asked
-        prompt = last + (answer[ANSWERED // 2 :] if is_forked else answer)
+        prompt = last + (answer[ANSWERED // 2 :] if kind == FORKED else answer)
     choice = {"index": 0, "message": {"role": "assistant", "content": TEXT * ANSWERED}, "finish_reason": "stop"}
     response = {"id": "chat", "model": "instant", "choices": [choice]}
     if has_ids:
         entry = {"token": TEXT, "logprob": -0.123456789, "bytes": list(TEXT.encode()), "top_logprobs": []}
         choice |= {"token_ids": answer, "logprobs": {"content": [entry] * ANSWERED}}
         response["prompt_token_ids"] = last
+        if kind == ROUTED:
+            choice["routed_experts"] = routing_of(len(last) + ANSWERED - 1)
     return msgspec.json.encode(response)
+
+
+def routing_of(tokens):
+    layers, chosen, experts = ROUTING.values()
+    file = io.BytesIO()
+    np.save(file, np.random.default_rng(0).integers(experts, size=(tokens, layers, chosen), dtype=np.uint8))
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def serve_instantly(listener):
     async def chat(request):
         body = msgspec.json.decode(await request.read())
-        turn, is_forked = len(body["messages"]) // 2 - 1, body["max_tokens"] > ANSWERED
-        return web.Response(body=response_of(turn, is_forked, "return_token_ids" in body))
+        turn, kind = len(body["messages"]) // 2 - 1, KINDS[body["max_tokens"] - ANSWERED]
+        return web.Response(body=response_of(turn, kind, "return_token_ids" in body))
 
     async def models(_):
         return web.json_response({"data": [{"id": "instant"}]})
@@ -58,15 +71,16 @@ def serve_instantly(listener):
 
 
 @functools.cache
-def request_of(turn, is_forked):
+def request_of(turn, kind):
     exchange = [{"role": "user", "content": TEXT * ASKED}, {"role": "assistant", "content": TEXT * ANSWERED}]
     messages = [{"role": "system", "content": TEXT * SYSTEM}, *exchange * turn, exchange[0]]
-    return msgspec.json.encode({"model": "instant", "messages": messages, "max_tokens": ANSWERED + is_forked})
+    return msgspec.json.encode({"model": "instant", "messages": messages, "max_tokens": ANSWERED + KINDS.index(kind)})
 
 
 @contextmanager
 def recorder(state, engine, queue):
     options = ["--engine", engine, "--queue", queue, "--state", str(state), "--port", "0"]
+    options += ["--tokenizer", str(state.parent)]  # for its config.json
     command = [sys.executable, "-m", "datastream", "record", *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         try:
@@ -99,17 +113,17 @@ async def added_seconds(url, engine, episodes, turns):
                 times = []
                 for target in (base_url, f"{engine}/v1"):
                     started = time.perf_counter()
-                    await post(session, f"{target}/chat/completions", request_of(turn, False))
+                    await post(session, f"{target}/chat/completions", request_of(turn, PLAIN))
                     times.append(time.perf_counter() - started)
                 added.append(times[0] - times[1])
     return added[turns:]  # the engine makes each response during the first episode
 
 
-async def leave_open(url, episodes, turns, is_forked):
+async def leave_open(url, episodes, turns, kind):
     async def play(session):
         base_url = await open_episode(session, url)
         for turn in range(turns):
-            await post(session, f"{base_url}/chat/completions", request_of(turn, is_forked))
+            await post(session, f"{base_url}/chat/completions", request_of(turn, kind))
 
     async with new_session() as session:
         await asyncio.gather(*(play(session) for _ in range(episodes)))
@@ -147,7 +161,7 @@ def measure(scratch, engine, queue, scale, rounds):
     episodes = max(round(1000 * scale), 1)
     with recorder(scratch / "open", engine, queue) as (url, pid):
         started = time.perf_counter()
-        asyncio.run(leave_open(url, episodes, 10, False))
+        asyncio.run(leave_open(url, episodes, 10, PLAIN))
         rate = episodes * 10 / (time.perf_counter() - started)
         peak = resident_bytes(pid, peak=True)
     yield (
@@ -155,22 +169,24 @@ def measure(scratch, engine, queue, scale, rounds):
         f"{peak / 1e6:.0f} MB, {rate:.0f} calls a second",
     )
 
-    for is_forked in (False, True):
+    for kind in KINDS:
         for turns in (25, 100):
-            state, episodes = scratch / f"{turns}-{is_forked}", max(round(1000 * scale / turns), 1)
+            calls = 200 if kind == ROUTED else 1000  # each routed answer has up to 26 MB
+            state, episodes = scratch / f"{turns}, {kind}", max(round(calls / turns), 1)
             with recorder(state, engine, queue) as (url, pid):
-                asyncio.run(leave_open(url, 1, turns, is_forked))
+                asyncio.run(leave_open(url, 1, turns, kind))
                 before = resident_bytes(pid), stored_bytes(state)
                 for _ in range(episodes):
-                    asyncio.run(leave_open(url, 1, turns, is_forked))
+                    asyncio.run(leave_open(url, 1, turns, kind))
                 memory, disk = resident_bytes(pid) - before[0], stored_bytes(state) - before[1]
-            distinct = episodes * (SYSTEM + turns * (ASKED + ANSWERED) + is_forked * (turns - 1) * ANSWERED // 2)
-            kind = "each a fork" if is_forked else "no fork"
+            left_behind = (turns - 1) * ANSWERED // 2 if kind == FORKED else 0
+            distinct = episodes * (SYSTEM + turns * (ASKED + ANSWERED) + left_behind)
             sizes = f"{memory / distinct:.1f} bytes of memory, {disk / distinct:.1f} of disk"
             yield f"a distinct token of {turns} turns, {kind}", sizes
 
 
 def run(scratch, scale, rounds):
+    (scratch / "config.json").write_bytes(msgspec.json.encode(ROUTING))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         engine = multiprocessing.get_context("spawn").Process(target=serve_instantly, args=(listener,))
         engine.start()
