@@ -6,6 +6,8 @@ READY := $(VENV)/.ready
 # Each file of tests runs whole in one of these processes, so that its tests share their ranks and servers.
 WORKERS ?= 2
 PARALLEL := --numprocesses $(WORKERS) --dist loadfile
+# The tests start many processes, which would otherwise each compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: demo test test-slow test-gpu test-engine test-lowest test-install tools lint format schemas reference bench
@@ -17,7 +19,7 @@ demo: $(INSTALLED)
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m "not slow"
 
-# Kills, fuzzing, compilers, and every combination of features on several ranks.
+# Kills, fuzzing, compilers, the longer property tests, and most of what needs several ranks.
 test-slow: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m slow
 

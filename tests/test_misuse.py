@@ -268,6 +268,7 @@ def misuses_on_ranks():
     }
 
 
+@pytest.mark.slow
 def test_ranks_that_disagree_or_do_not_share_their_gradients_are_refused_alike_before_the_first_update():
     first, second = run_on_ranks(misuses_on_ranks, 2)
     assert first == second

@@ -24,6 +24,7 @@ def as_torchrun_starts_it(rank, port, arguments):
     main(arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_context_ranks_exit(strategy, tmp_path):
     fresh().save_pretrained(tmp_path / "model")

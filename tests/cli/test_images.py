@@ -79,6 +79,7 @@ def on_ranks():
     return results
 
 
+@pytest.mark.slow
 def test_the_trainer_keeps_ranks_in_step_whose_micro_batches_lack_an_image():
     for (kind, first, sees), (_, second, other_sees) in zip(*run_on_ranks(on_ranks, 2), strict=True):
         assert_close(first, plain_step(kind)[1])

@@ -117,6 +117,7 @@ def train_until_killed(folder, arguments, last_version):
     main(arguments)
 
 
+@pytest.mark.slow
 def test_two_ranks_that_read_their_shares_train_as_a_plain_loop_also_when_one_rank_resumes(train, queue):
     queue(groups := groups_of(16, 3))
     options = ["--batch-size=12", "--steps=4", "--save-every=2", "--max-tokens=24", "--layout=tree"]
@@ -340,6 +341,7 @@ def train_each_here(folder, commands):
         train_here(folder, arguments)
 
 
+@pytest.mark.slow
 def test_two_ranks_train_coupled_losses_on_trees_and_images_as_a_plain_loop_and_past_a_bad_image():
     """One test, since starting the ranks is most of its time."""
     (model := vision_model("qwen3_vl")).save_pretrained("seeing")

@@ -193,6 +193,7 @@ def test_a_hub_dataset_is_streamed_by_config_and_split(hub):
         read("owner/none")
 
 
+@pytest.mark.slow
 def test_object_storage_in_and_out_prints_no_secret(s3, qwen, run, tmp_path):
     filesystem, path = pa.fs.FileSystem.from_uri(s3.url("chats.jsonl"))
     with filesystem.open_output_stream(path) as file:

@@ -58,6 +58,7 @@ def outages(requests, lengths=(1, 2, 3, 999)):
     return [range(first, first + length) for first in range(1, requests + 1) for length in lengths]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["refused", "unanswered", "denied"])
 @pytest.mark.parametrize(("name", "kind"), [*((name, Store) for name in WRITES), ("overwrite", Renaming)])
 def test_a_write_is_stored_once_or_its_error_tells_what_to_do(name, kind, fault):

@@ -85,6 +85,7 @@ def run_trainer(path, folder):
     return results
 
 
+@pytest.mark.slow
 def test_stream_trainer_on_two_ranks_has_the_weights_and_the_losses_of_a_plain_loop(path, tmp_path):
     for results in run_on_ranks(run_trainer, 2, path, tmp_path):
         for reduction, (actual, losses, eval_loss) in results.items():

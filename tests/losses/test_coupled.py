@@ -49,6 +49,7 @@ def assert_plain(loss, metrics, actual):
     assert {name: metrics[name] for name in measures} == pytest.approx(measures, rel=1e-5, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", LOSSES, ids=label)
 def test_each_loss_equals_a_plain_loop_however_small_the_micro_batches(loss):
     scorer = LogProbModel(new_model())

@@ -83,6 +83,7 @@ def on_ranks():
     return results
 
 
+@pytest.mark.slow
 def test_context_ranks_and_a_rank_without_an_image_have_the_plain_gradient_under_ddp_and_fsdp():
     for results in run_on_ranks(on_ranks, 2):
         for kind, actual in results:

@@ -202,6 +202,7 @@ def online(folder, backend, first, last):
     return rewards, weights_of(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_online_training_raises_the_reward_and_recovers_exactly_in_a_new_process(tmp_path, backend):
     threads = torch.get_num_threads()

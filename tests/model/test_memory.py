@@ -70,6 +70,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["wide", "deep", "mixed"])
 @pytest.mark.parametrize(("kind", "settings", "backend"), CASES)
 def test_a_random_tree_has_the_plain_gradient_within_the_memory_of_a_packed_batch(

@@ -128,6 +128,7 @@ MOVES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_no_join_slice_copy_export_or_send_changes_the_advantages_of_ids_that_collide(tmp_path, seed):
     rng = np.random.default_rng(seed)

@@ -51,6 +51,7 @@ def check_tokens(batch, samples, max_length, shift):
             assert (batch[channel.name][row, column].numpy() == expected).all()
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(
     samples=sample_lists,
@@ -114,6 +115,7 @@ def test_over_all_ranks_every_target_appears_once_with_its_label_channels_and_we
         assert (whole.totals.targets, whole.totals.tokens, whole.skip) == (len(expected), len(tokens), not expected)
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(
     samples=sample_lists,

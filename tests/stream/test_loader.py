@@ -260,6 +260,7 @@ def test_workers_leave_the_random_state_alone_and_end_with_their_loop(path):
     assert set(multiprocessing.active_children()) <= others
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="private memory is read from /proc")
 def test_private_memory_stays_flat_with_four_workers_over_three_epochs(tmp_path):
     dataset = write_dataset(tmp_path, WORKLOADS["chat"].scaled(0.1).generate())

@@ -97,6 +97,7 @@ def test_a_fixed_shape_needs_a_packed_row_and_its_width():
             DataStream(data, layout=layout).steps(max_tokens, fixed_shape=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["packed", "tree"])
 def test_eight_nodes_download_little_more_than_the_shards_once(s3, tmp_path, layout):
     lengths = np.random.default_rng(0).integers(20, 60, 1000).tolist()

@@ -207,6 +207,7 @@ def test_each_combination_has_the_plain_gradient_or_is_refused_before_its_first_
         assert of_critic == (pytest.approx(critic_alone, rel=tolerance) if setup.critic else None), setup
 
 
+@pytest.mark.slow
 def test_fsdp_reduces_once_in_a_step_where_the_gradient_fits_and_keeps_nothing_of_a_failed_step(on_two_ranks):
     """This is also the test of the private names in `DeferredReduction.discard`."""
     model = fresh()
@@ -216,6 +217,7 @@ def test_fsdp_reduces_once_in_a_step_where_the_gradient_fits_and_keeps_nothing_o
         assert_close(on_two_ranks[0][name][1], plain, 0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["new", "saved"])
 def test_a_sharded_adapter_is_its_own_reference_and_resumes_on_any_ranks(folder, on_two_ranks, name):
     start_from = str(folder / "adapter") if name == "saved" else None
@@ -227,6 +229,7 @@ def test_a_sharded_adapter_is_its_own_reference_and_resumes_on_any_ranks(folder,
         assert_close(resumed, weights)
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_on_the_first_rank_fails_on_all_and_leaves_nothing(on_two_ranks):
     assert [results["failed save"] for results in on_two_ranks] == [[], []]
 

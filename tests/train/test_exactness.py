@@ -191,6 +191,7 @@ def test_every_loss_has_the_gradient_of_a_plain_loop_on_every_rank(results, topo
             assert_exact(kind, loss, result)
 
 
+@pytest.mark.slow
 @on_many_ranks
 def test_ddp_and_fsdp_accumulate_the_same_gradient_with_activation_checkpointing(results, topology):
     for rank in results[topology]:
@@ -198,12 +199,14 @@ def test_ddp_and_fsdp_accumulate_the_same_gradient_with_activation_checkpointing
             assert_exact(kind, PPO, result)
 
 
+@pytest.mark.slow
 def test_every_context_layout_has_the_same_gradient(results):
     for rank in results[1, 2] + results[2, 2]:
         for result in rank["every_context_layout"]:
             assert_exact("gemma2", PPO, result)
 
 
+@pytest.mark.slow
 @on_many_ranks
 def test_a_rank_with_no_target_neither_hangs_nor_changes_the_gradient(results, topology):
     model = new_model("mixtral", "eager")
@@ -213,6 +216,7 @@ def test_a_rank_with_no_target_neither_hangs_nor_changes_the_gradient(results, t
             assert_close(actual, plain)
 
 
+@pytest.mark.slow
 @on_many_ranks
 def test_a_bad_sample_on_one_rank_stops_the_step_on_all_and_the_next_one_works(results, topology):
     norm_on_one_rank = failures(1)[2]
@@ -225,6 +229,7 @@ def test_a_bad_sample_on_one_rank_stops_the_step_on_all_and_the_next_one_works(r
         assert math.isclose(next_norm, norm_on_one_rank, rel_tol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_checkpoint_resumes_bit_for_bit_on_its_ranks_and_closely_on_others(results, folder, way):
     lora = WAYS[way][1]
@@ -241,6 +246,7 @@ def test_a_checkpoint_resumes_bit_for_bit_on_its_ranks_and_closely_on_others(res
         assert_close(torch.cat(trainer_of(saved).per_token_logps(Role.ACTOR, ROLLOUTS)), alone[1])
 
 
+@pytest.mark.slow
 def test_two_adapters_on_many_ranks_equal_each_trained_alone(results):
     for number, ref in enumerate((MATH, CODE)):
         alone = adapter_weights(trained([ref])[0], ref)

@@ -196,24 +196,28 @@ def on_two_ranks(stored):
     return run_on_ranks(scenarios, 2, stored)
 
 
+@pytest.mark.slow
 def test_ranks_that_load_no_weights_have_the_gradient_of_a_plain_loop(stored, on_two_ranks):
     for results, *_ in on_two_ranks:
         for (kind, _), actual in results.items():
             assert_close(actual, plain_gradient(load_model(str(stored / kind))))
 
 
+@pytest.mark.slow
 def test_fsdp_gathers_in_bfloat16_and_keeps_float32_gradients(stored, on_two_ranks):
     actual, seen = on_two_ranks[1][1]
     assert (actual.dtype, seen) == (torch.float32, {torch.bfloat16})
     assert_close(actual, plain_gradient(load_model(str(stored / "gemma3_text"))), 0.1)
 
 
+@pytest.mark.slow
 def test_ddp_keeps_one_copy_of_the_gradients_and_leaves_an_idle_weight_alone(on_two_ranks):
     for _, _, (weights, storages), _ in on_two_ranks:
         assert_close(weights, with_an_idle_weight()[0])
         assert storages == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_sharded_adapter_on_experts_and_tokens_ends_as_on_one_rank(stored, on_two_ranks, kind):
     start = weights_of(load_model(str(stored / kind)))
