@@ -25,7 +25,7 @@ from datastream.wire import access
 
 SYSTEM, ASKED, ANSWERED = 1000, 300, 200
 TEXT = "word"  # for each token
-ROUTING = {"num_hidden_layers": 48, "num_experts_per_tok": 8, "num_experts": 128}  # as in Qwen3-30B-A3B
+ROUTING = {"num_hidden_layers": 32, "num_experts_per_tok": 2, "num_experts": 8}  # as in Mixtral
 PLAIN, FORKED, ROUTED = KINDS = ("no fork", "each a fork", "no fork, with routing")
 
 
@@ -171,8 +171,7 @@ def measure(scratch, engine, queue, scale, rounds):
 
     for kind in KINDS:
         for turns in (25, 100):
-            calls = 200 if kind == ROUTED else 1000  # each routed answer has up to 26 MB
-            state, episodes = scratch / f"{turns}, {kind}", max(round(calls / turns), 1)
+            state, episodes = scratch / f"{turns}, {kind}", 1000 // turns
             with recorder(state, engine, queue) as (url, pid):
                 asyncio.run(leave_open(url, 1, turns, kind))
                 before = resident_bytes(pid), stored_bytes(state)
