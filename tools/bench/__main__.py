@@ -9,7 +9,7 @@ from tools.bench.gsm8k import MissingDataError
 
 NAMES = (
     "loading workers wire queue queue_ranks queue_singles queue_life recorder conversion selection curation checking "
-    "images balance lanes resume memory startup training footprint launches "
+    "records images balance lanes resume memory startup training footprint launches "
     "sharing preferences adapters attribution looped"
 )
 
