@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import filelock
 import msgspec
+import xxhash
 
 from datastream.engine.protocol import Opening, Outcome, Summary
 from datastream.engine.transcript import RecordedCall
 from datastream.errors import ConfigError, FormatError, StorageError
+from datastream.store.sqlite import storage_error
 
 _VERSION = 1
 _TABLES = f"""
@@ -27,6 +29,15 @@ _TABLES = f"""
     CREATE TABLE undelivered (id TEXT PRIMARY KEY, samples BLOB);
     PRAGMA user_version = {_VERSION};
     COMMIT;
+"""
+# SQLite keeps such an index up to date, and its integrity check compares it with each row.
+_CHECKSUMS = """
+    CREATE INDEX IF NOT EXISTS notes_checksum ON notes (checksum(name, value));
+    CREATE INDEX IF NOT EXISTS open_checksum ON open (checksum(id, secret, opening, engine));
+    CREATE INDEX IF NOT EXISTS calls_checksum ON calls (checksum(episode, number, call, answer));
+    CREATE INDEX IF NOT EXISTS images_checksum ON images (checksum(episode, key, content));
+    CREATE INDEX IF NOT EXISTS ended_checksum ON ended (checksum(id, ending));
+    CREATE INDEX IF NOT EXISTS undelivered_checksum ON undelivered (checksum(id, samples));
 """
 _REMEMBER_ENDED = 24 * 3600  # seconds, for a client that sends its `finish` again
 
@@ -77,12 +88,13 @@ class RecorderState:
         except BaseException as error:
             self._database.close()
             self._lock.release()
-            if isinstance(error, sqlite3.Error):
-                raise FormatError(f"{self._path} cannot be opened: {error}.") from None
+            if isinstance(error, sqlite3.Error | UnicodeDecodeError):
+                raise storage_error(self._path, error) or self._damaged(str(error)) from None
             raise
 
     def _prepare(self, destination: str) -> None:
         database = self._database
+        database.create_function("checksum", -1, _checksum, deterministic=True)
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version > _VERSION:
             raise FormatError(f"{self._path} was written by a newer release. Upgrade datastream.")
@@ -90,6 +102,10 @@ class RecorderState:
         database.execute("PRAGMA synchronous = FULL")
         if version == 0:
             database.executescript(_TABLES)
+        (verdict,) = database.execute("PRAGMA integrity_check(1)").fetchone()
+        if verdict != "ok":
+            raise self._damaged(verdict)
+        database.executescript(_CHECKSUMS)
         earlier = database.execute("SELECT value FROM notes WHERE name = 'destination'").fetchone()
         has_episodes = database.execute("SELECT id FROM open UNION ALL SELECT id FROM undelivered").fetchone()
         if has_episodes and earlier != (destination,):
@@ -99,6 +115,12 @@ class RecorderState:
             )
         with database:
             database.execute("REPLACE INTO notes VALUES ('destination', ?)", [destination])
+
+    def _damaged(self, cause: str) -> FormatError:
+        return FormatError(
+            f"{self._path} is damaged: {cause}. Give the recorder a new --state, which loses only the episodes that "
+            "were open or not yet delivered."
+        )
 
     async def saved_episodes(self) -> list[SavedEpisode]:
         """Return the open episodes."""
@@ -208,7 +230,7 @@ class RecorderState:
                     work = [statements for statements, _ in batch]
                     results = await asyncio.get_running_loop().run_in_executor(self._thread, self._commit, work)
                 except Exception as error:
-                    self.fail(f"cannot write {self._path}: {error}.")
+                    self.fail(str(storage_error(self._path, error) or f"cannot write {self._path}: {error}."))
             for place, (_, done) in enumerate(batch):
                 if done.cancelled():
                     continue
@@ -221,6 +243,10 @@ class RecorderState:
     def _commit(self, work: list[Sequence[_Statement]]) -> list[list[Any]]:
         with self._database:
             return [[row for statement in one for row in self._database.execute(*statement)] for one in work]
+
+
+def _checksum(*values: object) -> bytes:
+    return xxhash.xxh3_64_digest(msgspec.msgpack.encode(values))
 
 
 def _changed_call(episode: str, number: int, call: RecordedCall) -> _Statement:

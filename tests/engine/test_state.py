@@ -1,14 +1,20 @@
-"""A state folder of each version still opens, so that an upgrade loses no open episode."""
+"""A state folder of each version still opens, so that an upgrade loses no open episode. A damaged one does not."""
 
 import asyncio
 import shutil
 
+import numpy as np
+import pytest
+
 from datastream import Sample, wire
+from datastream.engine import Recorder
 from datastream.engine.protocol import Opening, Outcome
 from datastream.engine.state import RecorderState
 from datastream.engine.transcript import Transcript
+from datastream.errors import FormatError
 from datastream.interop.routing import routing_channel
 from tests.conftest import ROOT
+from tests.engine.helpers import ask
 
 
 def test_a_state_of_version_1_has_its_open_and_its_undelivered_episode(tmp_path):
@@ -36,3 +42,16 @@ def test_a_state_of_version_1_has_its_open_and_its_undelivered_episode(tmp_path)
     assert (joined.rollout_log_probs * -8).tolist() == [3, 0, 5, 6]
     assert joined.channels["sampling_ids"].tolist() == [[0, 3], [], [0, 5], [0, 6]]
     assert fork.channels["routed_experts"].ravel().tolist() == [1, 2, 9, -1]
+
+
+def test_one_changed_bit_in_a_stored_log_prob_is_refused(servers, spy, queue, tmp_path):
+    first = servers.recorder(spy.url, queue=queue.url, state=tmp_path / "state")
+    ask(Recorder(first.url).episode().__enter__(), "Hi")
+    first.stop()
+    entries = spy.chats[0][1]["choices"][0]["logprobs"]["content"]
+    path = tmp_path / "state" / "episodes.sqlite"
+    content = bytearray(path.read_bytes())
+    content[content.index(np.float32([entry["logprob"] for entry in entries]).tobytes())] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(FormatError, match=r"episodes\.sqlite is damaged"):
+        servers.recorder(spy.url, queue=queue.url, state=tmp_path / "state")

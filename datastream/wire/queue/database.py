@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from datastream.errors import DatastreamError, StorageError
+from datastream.errors import DatastreamError
+from datastream.store.sqlite import storage_error
 from datastream.wire.queue.files import damaged
 from datastream.wire.queue.records import unsealed
 from datastream.wire.queue.schema import QUEUE_STATE, SCHEMA
 
 _Record = TypeVar("_Record", bound=msgspec.Struct)
-_STORAGE_FAULTS = ("SQLITE_IOERR", "SQLITE_FULL", "SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_PERM")
 _DECLARATIONS = "SELECT sql FROM sqlite_master WHERE sql IS NOT NULL ORDER BY name"
 
 
@@ -95,9 +95,4 @@ class Database:
         self._connection.close()
 
     def _explained(self, error: Exception) -> DatastreamError:
-        code = getattr(error, "sqlite_errorname", "")
-        if not code.startswith(_STORAGE_FAULTS):
-            return damaged(self.path, str(error))
-        # SQLite does not pass on why a write failed, and calls an exceeded quota an I/O error.
-        advice = " Check that its disk has room." if code.startswith(("SQLITE_IOERR", "SQLITE_FULL")) else ""
-        return StorageError(f"cannot use {self.path}: {error}.{advice}")
+        return storage_error(self.path, error) or damaged(self.path, str(error))
