@@ -26,10 +26,14 @@ class _ContentPart(msgspec.Struct):
     image_url: dict[str, Any] | str | None = None
 
 
+class _ToolCall(msgspec.Struct):
+    function: Json | None = None
+
+
 class _Message(msgspec.Struct):
     role: str
     content: str | list[_ContentPart] | None = None
-    tool_calls: list[Json] | None = None
+    tool_calls: list[_ToolCall] | None = None
 
 
 class _Tool(msgspec.Struct):

@@ -26,6 +26,23 @@ class _LogProbs(msgspec.Struct):
     content: list[_LogProb] | None = None
 
 
+class _CalledFunction(msgspec.Struct):
+    name: str | None
+    arguments: str | None
+
+
+class _CalledTool(msgspec.Struct):
+    id: str | None
+    function: _CalledFunction
+
+
+class _AnswerMessage(msgspec.Struct):
+    """The parts that the recorder reads. The agent gets all of it."""
+
+    content: str | None = None
+    tool_calls: list[_CalledTool] | None = None
+
+
 class _Choice(msgspec.Struct):
     """The fields of vLLM, and then those that SGLang has in their place."""
 
@@ -75,7 +92,7 @@ def read_completion(body: bytes, call: ChatCall, url: str) -> tuple[Json, list[S
         raise EngineError(f"the answer of the engine {url} cannot be trained: {error}") from None
     choices = []
     for index, choice in enumerate(completion.choices):
-        if call.takes_one_tool_call and isinstance(choice.message.get("tool_calls"), list):
+        if call.takes_one_tool_call and choice.message.get("tool_calls"):
             del choice.message["tool_calls"][1:]
         stop = choice.stop_reason or choice.matched_stop
         choices.append(
@@ -95,6 +112,7 @@ def _sampled(completion: _Completion, choice: _Choice) -> Sampled:
     status = status_of(finish_reason_of(choice.finish_reason, choice.matched_stop))
     if status in UNTRAINED_STATUSES:
         raise RequestError(503, f"the engine gave up on the call, with the reason {choice.finish_reason!r}.")
+    msgspec.convert(choice.message, _AnswerMessage)
     prompt = choice.prompt_token_ids or completion.prompt_token_ids
     tokens = choice.token_ids or choice.response_token_ids
     if not prompt or not tokens:

@@ -16,6 +16,7 @@ _STATUSES = {
     **dict.fromkeys(["abort", "server_interrupted", "content_filter"], "aborted"),
     "error": "failed",
 }
+_VERSION_DIGITS = 18  # which always fit in 64 bits
 
 _Item = TypeVar("_Item")
 
@@ -51,12 +52,18 @@ def as_id(value: Any) -> str | None:
     return None if value is None else str(value.item() if hasattr(value, "item") else value)
 
 
-def version_numbers(labels: Iterable[Any] | None) -> list[int]:
+def version_numbers(labels: Any) -> list[int]:
     """Engines label weights with text, and with "default" until they are given a label."""
-    texts = [as_id(field(label, "version") or label) or "" for label in (() if labels is None else labels)]
+    if labels is None:
+        return []
+    if isinstance(labels, str) or not isinstance(labels, Iterable):
+        labels = [labels]
+    texts = [as_id(field(label, "version") or label) or "" for label in labels]
     for text in texts:
-        if not text.isdecimal() and text != "default":
-            raise SampleError(f"the weight version is {text!r:.80}. Label weights with whole numbers.")
+        if not (text.isdecimal() and len(text) <= _VERSION_DIGITS) and text != "default":
+            raise SampleError(
+                f"the weight version is {text!r:.80}. Label weights with whole numbers below 10**{_VERSION_DIGITS}."
+            )
     return [int(text) for text in texts if text != "default"]
 
 

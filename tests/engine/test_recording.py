@@ -180,6 +180,8 @@ def test_a_dataset_has_forced_calls_as_targets_but_not_their_log_probs(servers, 
         (lambda response: response["choices"][0]["logprobs"]["content"][1].update(logprob=9), "may be logits"),
         (lambda response: response["choices"][0].update(finish_reason="bored"), "not a known one"),
         (lambda response: response["choices"][0].update(finish_reason="abort"), "gave up"),
+        (lambda response: response["choices"][0]["message"].update(tool_calls=[{"id": "1"}]), "field `function`"),
+        (lambda response: response["choices"][0].update(weight_versions=[2**64]), "the weight version is"),
         (lambda response: response.clear(), "missing required field `choices`"),
     ],
 )
@@ -191,6 +193,21 @@ def test_an_answer_that_cannot_be_trained_is_an_error_at_once(recorder, spy, que
         spy.answers.clear()
         ask(episode, "Ho")
     assert trained_terms(queue.samples()) == sampled_terms(spy.chats[1:])
+
+
+def test_one_weight_version_as_text_is_one_number(recorder, spy, queue):
+    spy.change(CHAT, lambda response: response["choices"][0].update(weight_versions="12"))
+    with recorder.episode() as episode:
+        ask(episode, "Hi")
+    assert queue.samples()[0].weight_versions == [12]
+
+
+def test_a_malformed_tool_call_of_an_agent_is_refused_before_the_engine_sees_it(recorder, spy):
+    with recorder.episode() as episode:
+        ask(episode, "Hi")
+        with pytest.raises(openai.BadRequestError, match=r"tool_calls\[0\].function"):
+            ask(episode, "Hi", {"role": "assistant", "tool_calls": [{"function": "add"}]}, "Go on.")
+    assert episode.summary.calls == len(spy.chats) == 1
 
 
 def test_an_engines_error_is_passed_on_as_it_is(recorder, spy):
