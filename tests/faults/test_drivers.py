@@ -24,6 +24,12 @@ def test_kills_full_disks_and_rival_writers_lose_and_double_nothing():
     assert output.endswith("Clean after 12 kills, 9 full disks, 1 races\n")
 
 
+@pytest.mark.slow
+def test_a_stopped_recorder_stores_each_episode_once():
+    output = drive("tools.soak", "recorder_to_queue", "recorder_to_dataset", "--scale", "0.03")
+    assert output.endswith("Clean after 6 kills, 1 full disks\n")
+
+
 @pytest.mark.parametrize(("scenario", "kind"), [(storage.downloads, "kills"), (storage.outages, "outages")])
 @pytest.mark.slow
 def test_a_killed_download_or_storage_server_leaves_nothing_partial(s3, tmp_path, scenario, kind):

@@ -21,6 +21,8 @@ TARGETS = {
     "queue_database": ("sent", 3_000),
     "queue_requests": ("sent", 2_000),
     "step_index": ("sent", 3_000),
+    "recorder_requests": ("recorder", 4_000),
+    "recorder_state": ("recorder", 3_000),
     "manifest": ("stored", 5_000),
     "index": ("stored", 3_000),
     "shards": ("stored", 6_000),

@@ -28,6 +28,12 @@ def mutate_bytes(data, rng):
     return bytes(mutated)
 
 
+def mutate_used_bytes(content, rng):
+    """Change a file of which most is empty, as a database's is."""
+    start = rng.choice([start for start in range(0, len(content), 64) if any(content[start : start + 64])])
+    return content[:start] + mutate_bytes(content[start : start + 64], rng) + content[start + 64 :]
+
+
 def mutate_json(value, rng):
     """Replace, remove or repeat some parts. A part often keeps its type, so as to get past the first checks."""
     root = [copy.deepcopy(value)]

@@ -26,7 +26,7 @@ from datastream.wire.queue.files import LOG
 from datastream.wire.queue.state import QueueLimits, QueueState
 from datastream.wire.recorded_advantages import encode_advantages
 from datastream.wire.step_index import decode_index, encode_index
-from tools.fuzz.mutations import mutate_bytes, mutate_json
+from tools.fuzz.mutations import mutate_bytes, mutate_json, mutate_used_bytes
 from tools.fuzz.stored import GOLDEN, STREAMS, fresh_copy, mutated_text
 
 _TENANT = AdapterRef("math", registration_id="r-81").tenant
@@ -131,11 +131,7 @@ def queue_database(folder, rng):
     path = fresh_copy(_lived_in(folder), folder)
     file = path / "queue" / "state.sqlite"
     if rng.random() < 0.4:
-        content = file.read_bytes()
-        used = [start for start in range(0, len(content), 64) if any(content[start : start + 64])]
-        start = rng.choice(used)  # most of the file is empty
-        changed = mutate_bytes(content[start : start + 64], rng)
-        file.write_bytes(content[:start] + changed + content[start + 64 :])
+        file.write_bytes(mutate_used_bytes(file.read_bytes(), rng))
     else:
         with closing(sqlite3.connect(file)) as database, database:
             table = rng.choice(["facts", "lanes", "files", "open_groups", "scores", "groups", "steps", "copies"])

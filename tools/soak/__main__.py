@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tools import s3_server
-from tools.soak import commands, curation, jobs, queue, queue_actions, requests, storage, threads
+from tools.soak import commands, curation, jobs, queue, queue_actions, recorder, requests, storage, threads
 
 # Each scenario's faults at scale 1.
 PLAN = {
@@ -22,6 +22,8 @@ PLAN = {
     storage.downloads: {"kills": 50, "full disks": 10},
     queue.queue: {"kills": 50, "full disks": 10},
     queue_actions.queue_actions: {"kills": 300, "full disks": 30},
+    recorder.recorder_to_queue: {"kills": 100},
+    recorder.recorder_to_dataset: {"kills": 100, "full disks": 20},
     commands.conversion: {"kills": 75, "full disks": 10},
     commands.image_conversion: {"kills": 50, "full disks": 10},
     commands.checkpoints: {"kills": 75, "full disks": 10},
@@ -36,7 +38,13 @@ PLAN = {
     threads.s3_threads: {"forks": 40},
 }
 WITH_S3 = [scenario for scenario in PLAN if "s3" in inspect.signature(scenario).parameters]
-WITH_MODEL = (commands.conversion, commands.image_conversion, commands.checkpoints, curation.score)
+WITH_MODEL = (
+    commands.conversion,
+    commands.image_conversion,
+    commands.checkpoints,
+    curation.score,
+    recorder.recorder_to_dataset,
+)
 WITH_STREAM = (threads.threads, threads.s3_threads)
 IMPORTS = [
     "datastream.wire.server",
@@ -61,7 +69,7 @@ def main():
     names = {scenario.__name__: scenario for scenario in PLAN}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="SCENARIO", help=f"any of {', '.join(names)}; all by default")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the counts of faults: 1 gives 1,000 kills")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the counts of faults: 1 gives 1,200 kills")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     for name in set(arguments.names) - names.keys():
