@@ -12,6 +12,7 @@ from aiohttp.test_utils import TestServer
 from datastream import wire
 from datastream.engine.server import RecorderSettings, serve_recorder
 from datastream.engine.state import RecorderState
+from datastream.engine.sync import LOG
 from datastream.errors import EngineError
 from datastream.wire.access import bearer
 from tools import letter_engine
@@ -114,6 +115,7 @@ async def _episode(folder, rng):
 
 
 def recorder_requests(folder, rng):
+    LOG.setLevel("ERROR")  # it would log each refusal
     shutil.rmtree(folder / "state", ignore_errors=True)
     refusals = asyncio.run(_episode(folder, rng))
     if refusals:

@@ -1,7 +1,6 @@
 """A queue's server is stopped again and again under two ranks, and producers of groups and of single rollouts."""
 
 import itertools
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -11,7 +10,7 @@ from datastream import Sample, open_dataset, wire
 from datastream.errors import QueueError
 from datastream.wire.queue import archive
 from tools.command import command
-from tools.soak.jobs import NO_ROOM, Moment
+from tools.soak.jobs import NO_ROOM, Moment, reserved_port
 
 GROUP, BATCH_SIZE = 2, 6
 _PASSING = ("cannot reach", *NO_ROOM, "is full", "rollouts, but")
@@ -87,8 +86,11 @@ class Traffic:
 
 
 def queue(faults):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    with reserved_port() as port:
+        return _run(faults, port)
+
+
+def _run(faults, port):
     path, traffic = faults.folder / "queue", Traffic(f"grpc://127.0.0.1:{port}")
     options = ("--port", port, "--max-waiting", 60)
     with ThreadPoolExecutor(4) as pool:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -17,7 +16,7 @@ from datastream.engine import Recorder
 from datastream.engine.server import RecorderSettings, serve_recorder
 from tools import letter_engine
 from tools.command import command
-from tools.soak.jobs import LONGEST_JOB, Moment
+from tools.soak.jobs import LONGEST_JOB, Moment, reserved_port
 
 AGENTS, GROUP, TURNS = 3, 2, 3
 
@@ -53,9 +52,7 @@ def play(url, agent, stop):
     return played
 
 
-async def _run(faults, usual, **destination):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+async def _run(faults, usual, port, **destination):
     options = destination | {"state": faults.folder / "state", "port": port}
     flags = [part for name, value in options.items() for part in (f"--{name}", value)]
     stop = threading.Event()
@@ -90,16 +87,16 @@ def _check(dataset, played):
 
 
 def recorder_to_queue(faults):
-    with wire.Server(faults.folder / "queue") as queue:
-        played = asyncio.run(_run(faults, Moment(1, 0), queue=queue.url))
+    with wire.Server(faults.folder / "queue") as queue, reserved_port() as port:
+        played = asyncio.run(_run(faults, Moment(1, 0), port, queue=queue.url))
     return _check(open_dataset(faults.folder / "queue"), played)
 
 
 def recorder_to_dataset(faults):
     from tools.tiny_model import save_model
 
-    save_model(faults.folder / "model")
-    played = asyncio.run(
-        _run(faults, Moment(1, 300), out=faults.folder / "data", tokenizer=str(faults.folder / "model"))
-    )
-    return _check(open_dataset(faults.folder / "data"), played)
+    model, out = faults.folder / "model", faults.folder / "data"
+    save_model(model)
+    with reserved_port() as port:
+        played = asyncio.run(_run(faults, Moment(1, 300), port, out=out, tokenizer=str(model)))
+    return _check(open_dataset(out), played)
