@@ -157,10 +157,11 @@ def with_teacher(sample: Sample, prompt: Any, log_probs: list[Any]) -> Sample:
     return replace(sample, teacher_log_probs=checked_log_probs([*unscored, *scores]))
 
 
-def versions_in(*holders: Any) -> Any:
+def versions_in(*holders: Any) -> Iterable[Any]:
     """Return every version that sampled a completion or, from an older engine, the last."""
     for holder in holders:
         spans, label = field(holder, "weight_versions"), field(holder, "weight_version")
         if spans or label is not None:
-            return spans or [label]
-    return None
+            is_list = spans and isinstance(spans, Iterable) and not isinstance(spans, str)
+            return spans if is_list else [spans or label]
+    return []

@@ -52,12 +52,8 @@ def as_id(value: Any) -> str | None:
     return None if value is None else str(value.item() if hasattr(value, "item") else value)
 
 
-def version_numbers(labels: Any) -> list[int]:
+def version_numbers(labels: Iterable[Any]) -> list[int]:
     """Engines label weights with text, and with "default" until they are given a label."""
-    if labels is None:
-        return []
-    if isinstance(labels, str) or not isinstance(labels, Iterable):
-        labels = [labels]
     texts = [as_id(field(label, "version") or label) or "" for label in labels]
     for text in texts:
         if not (text.isdecimal() and len(text) <= _VERSION_DIGITS) and text != "default":
