@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tools.ports import reserved_port
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
@@ -14,6 +16,12 @@ ROOT = Path(__file__).parent.parent
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks through all that the tests have imported
+
+
+@pytest.fixture
+def port():
+    with reserved_port() as reserved:
+        yield reserved
 
 
 @pytest.fixture(scope="session")

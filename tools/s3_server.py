@@ -5,7 +5,6 @@ import http.server
 import json
 import os
 import shutil
-import socket
 import subprocess
 import threading
 import time
@@ -13,6 +12,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from pyarrow import fs
+
+from tools.ports import reserved_port
 
 PROGRAM = shutil.which("weed") or shutil.which("weed", path=Path(__file__).parent.parent / ".tools" / "bin")
 KEY, SECRET, BUCKET = "tester", "a-secret-for-tests", "bucket"
@@ -25,9 +26,8 @@ class S3Server:
         os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
         self._folder = folder
         names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-        with ExitStack() as held:
-            sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in names]
-            self._ports = {name: opened.getsockname()[1] for name, opened in zip(names, sockets, strict=True)}
+        self._held = ExitStack()  # for as long as this object lives
+        self._ports = {name: self._held.enter_context(reserved_port()) for name in names}
         self.endpoint = f"127.0.0.1:{self._ports['s3.port']}"
         user = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
         (folder / "users.json").write_text(json.dumps({"identities": [user]}))

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import socket
 import time
 
 import pytest
@@ -26,12 +25,10 @@ def as_torchrun_starts_it(rank, port, arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_context_ranks_exit(strategy, tmp_path):
+def test_context_ranks_exit(strategy, tmp_path, port):
     fresh().save_pretrained(tmp_path / "model")
     write_dataset(tmp_path / "data", ROLLOUTS)
     for number in range(RUNS):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
         arguments = ["train", f"{tmp_path}/data", f"--model={tmp_path}/model", f"--out={tmp_path}/{number}"]
         arguments += ["--loss=cross_entropy", "--steps=4", "--cp=2", f"--strategy={strategy}"]
         context = multiprocessing.get_context("forkserver")

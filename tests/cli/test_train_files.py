@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -107,10 +106,8 @@ def test_a_refusal_says_where_the_flags_of_convert_go(run):
 
 
 @pytest.mark.slow
-def test_under_torchrun_one_rank_converts():
+def test_under_torchrun_one_rank_converts(port):
     write_lines(Path("chats.jsonl"), CHATS)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     command = [
         sys.executable,

@@ -7,11 +7,10 @@ import os
 import random
 import resource
 import signal
-import socket
 import sys
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,15 +86,6 @@ def _job(function, arguments, pipe, folder, fatal_operation, room, operations):
         sys.exit(function(*arguments))
     except DatastreamError as error:
         sys.exit(f"error: {error}")
-
-
-@contextmanager
-def reserved_port():
-    """Yield a port on which a server can listen again and again, and which no other program is given in between."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
 
 
 def acknowledge(what):

@@ -10,7 +10,8 @@ from datastream import Sample, open_dataset, wire
 from datastream.errors import QueueError
 from datastream.wire.queue import archive
 from tools.command import command
-from tools.soak.jobs import NO_ROOM, Moment, reserved_port
+from tools.ports import reserved_port
+from tools.soak.jobs import NO_ROOM, Moment
 
 GROUP, BATCH_SIZE = 2, 6
 _PASSING = ("cannot reach", *NO_ROOM, "is full", "rollouts, but")

@@ -16,7 +16,8 @@ from datastream.engine import Recorder
 from datastream.engine.server import RecorderSettings, serve_recorder
 from tools import letter_engine
 from tools.command import command
-from tools.soak.jobs import LONGEST_JOB, Moment, reserved_port
+from tools.ports import reserved_port
+from tools.soak.jobs import LONGEST_JOB, Moment
 
 AGENTS, GROUP, TURNS = 3, 2, 3
 
